@@ -1,0 +1,253 @@
+//! The calls that move messages, and their replies.
+
+use serde::{Deserialize, Deserializer, Serialize};
+use uuid::Uuid;
+
+use crate::decode::{List, OrNull};
+use crate::limits::MESSAGES_PER_CALL;
+use crate::{Delivery, Message, Mode, NackAction, Navigation, Seconds, State, Timestamp, TransactionState};
+use crate::{Visibility, Wait};
+
+/// The body of `POST /v1/queues/{q}/enqueue`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Enqueue {
+    #[serde(deserialize_with = "per_call")]
+    pub messages: Vec<Message>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub txn: Option<Uuid>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub visibility: Option<Visibility>,
+}
+
+/// The reply to an enqueue.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Enqueued {
+    /// In the order of the messages.
+    pub ids: Vec<Uuid>,
+    /// The indexes of those that were not stored because of their `dedup_id`.
+    pub duplicates: Vec<usize>,
+}
+
+/// The body of `POST /v1/queues/{q}/dequeue`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Dequeue {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub consumer: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mode: Option<Mode>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub navigation: Option<Navigation>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cursor: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub visibility: Option<Visibility>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub txn: Option<Uuid>,
+    /// For ever, unless given.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wait: Option<Wait>,
+    /// 1, unless given.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max: Option<usize>,
+    /// The most messages of one ordering key: 1, unless given.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub per_key: Option<usize>,
+    /// The queue's `lease`, unless given.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lease: Option<Seconds>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub msgid: Option<Uuid>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub correlation: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub correlation_like: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub condition: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub with_payload: Option<bool>,
+}
+
+/// The reply to a dequeue. It has no messages when the wait ran out.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Dequeued {
+    pub messages: Vec<Delivery>,
+    pub end_of_group: bool,
+    /// Where to go on from, after a browse or a lock.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cursor: Option<String>,
+}
+
+/// The body of `POST /v1/ack`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Ack {
+    #[serde(deserialize_with = "per_call")]
+    pub receipts: Vec<String>,
+    /// Hands the messages to this transaction, which then decides their fate.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub txn: Option<Uuid>,
+}
+
+/// The body of `POST /v1/nack`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Nack {
+    #[serde(deserialize_with = "per_call")]
+    pub receipts: Vec<String>,
+    pub action: Option<NackAction>,
+    /// In place of the queue's retry delay.
+    pub delay: Option<Seconds>,
+    /// Becomes `exception.detail` if this nack sends the message to an exception queue.
+    pub reason: Option<String>,
+}
+
+/// The body of `POST /v1/extend`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Extend {
+    #[serde(deserialize_with = "per_call")]
+    pub receipts: Vec<String>,
+    /// From now. The queue's `lease`, unless given.
+    pub lease: Option<Seconds>,
+}
+
+/// The reply to an ack, a nack or an extend.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Settled {
+    /// The receipts that did nothing, because their delivery was over.
+    pub stale: Vec<String>,
+}
+
+/// The body of `POST /v1/commit`: acks and enqueues that happen together or not at all.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Commit {
+    #[serde(deserialize_with = "per_call")]
+    pub ack: Vec<String>,
+    #[serde(deserialize_with = "shipments")]
+    pub enqueue: Vec<Shipment>,
+}
+
+/// The messages that a commit enqueues on one queue.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Shipment {
+    pub queue: String,
+    #[serde(deserialize_with = "per_call")]
+    pub messages: Vec<Message>,
+}
+
+/// The reply to a commit: a list of each for each item of `enqueue`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Committed {
+    pub ids: Vec<Vec<Uuid>>,
+    pub duplicates: Vec<Vec<usize>>,
+}
+
+/// The body of `POST /v1/transactions`, and of a transaction's `extend`.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Timeout {
+    /// 60 s at the beginning and unchanged by an extend, unless given.
+    pub timeout: Option<Seconds>,
+}
+
+/// A transaction. Once it has ended only its id and state are known.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Transaction {
+    pub txn: Uuid,
+    pub state: TransactionState,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub owner: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub begin_time: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<Seconds>,
+    /// When it is rolled back, unless something changes in it first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deadline: Option<Timestamp>,
+    /// How many entries it has staged or taken.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub entries: Option<u64>,
+}
+
+/// A page of open transactions.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Transactions {
+    pub transactions: Vec<Transaction>,
+    pub cursor: Option<String>,
+}
+
+/// The body of a purge or a redrive. A message must meet every selector given.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Selection {
+    /// Must be `true` when there is no selector.
+    pub all: Option<bool>,
+    pub state: Option<State>,
+    pub consumer: Option<String>,
+    pub condition: Option<String>,
+    #[serde(deserialize_with = "per_call_or_null")]
+    pub msgids: Option<Vec<Uuid>>,
+}
+
+/// The reply to a purge or a redrive.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Count {
+    pub count: u64,
+}
+
+/// The body of `POST /v1/listen`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Listen {
+    #[serde(deserialize_with = "per_call")]
+    pub targets: Vec<Target>,
+    /// For ever, unless given.
+    pub wait: Option<Wait>,
+}
+
+/// A queue, and a consumer if it has several.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Target {
+    pub queue: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub consumer: Option<String>,
+}
+
+/// The reply to a listen: the targets that have a ready message.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Heard {
+    pub ready: Vec<Target>,
+}
+
+/// Whether delays end, messages expire and retention runs out.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TimeManager {
+    pub running: bool,
+}
+
+/// A body or a query with no fields.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Empty {}
+
+fn one_each<T>() -> List<T> {
+    List { limit: MESSAGES_PER_CALL, unit: "in one call", weigh: |_| 1 }
+}
+
+fn per_call<'de, D: Deserializer<'de>, T: Deserialize<'de>>(from: D) -> Result<Vec<T>, D::Error> {
+    from.deserialize_seq(one_each())
+}
+
+fn per_call_or_null<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<Uuid>>, D::Error> {
+    from.deserialize_option(OrNull(one_each()))
+}
+
+fn shipments<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Shipment>, D::Error> {
+    let weigh = |shipment: &Shipment| shipment.messages.len().max(1);
+    from.deserialize_seq(List { limit: MESSAGES_PER_CALL, unit: "messages in one call", weigh })
+}

@@ -1,0 +1,58 @@
+//! The cluster and its members.
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::{Role, Seconds};
+
+/// The cluster, as its leader sees it; with no leader, as the node that was asked does.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cluster {
+    /// Absent until the cluster has formed.
+    pub id: Option<Uuid>,
+    /// The leader's name.
+    pub leader: Option<String>,
+    pub members: Vec<Member>,
+}
+
+/// A node of the cluster.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    pub name: String,
+    pub url: String,
+    pub role: Role,
+    /// Log entries that the leader has and this member is not known to have.
+    pub lag: Option<u64>,
+    /// How long ago it last answered.
+    pub last_contact: Option<Seconds>,
+    /// The release of keelq that it runs.
+    pub version: Option<String>,
+}
+
+/// The body of `POST /v1/cluster/transfer-leader`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TransferLeader {
+    /// The follower that is furthest along, unless given.
+    pub to: Option<String>,
+}
+
+/// The reply to `POST /v1/cluster/verify`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Verified {
+    /// Every member answered, and with the same hash.
+    pub consistent: bool,
+    /// The log index at which the hashes were taken.
+    pub index: u64,
+    pub members: Vec<MemberHash>,
+}
+
+/// One member's answer to a verify.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MemberHash {
+    pub name: String,
+    pub hash: Option<String>,
+    /// Why there is no hash.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+}

@@ -1,0 +1,196 @@
+//! Reads requests, and says what is wrong with those that cannot be read.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::marker::PhantomData;
+
+use serde::de::{self, DeserializeOwned, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+
+use crate::{Code, Problem};
+
+/// Starts the text of a serde error that stands for `too_large`: serde carries nothing but text.
+const TOO_MANY: &str = "more than the limit of";
+const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
+
+/// Reads a JSON body. An empty one reads as `{}`.
+pub fn body<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Problem> {
+    let bytes = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(bytes);
+    let bytes = match bytes.trim_ascii_start().first() {
+        None => b"{}",
+        Some(b'{') => bytes,
+        Some(_) => return Err(Code::InvalidArgument.because("the body must be a JSON object")),
+    };
+    serde_json::from_slice(bytes).map_err(|error| {
+        // Tracking the path is slow, so only a body that failed is read that way.
+        let mut again = serde_json::Deserializer::from_slice(bytes);
+        let path = serde_path_to_error::deserialize::<_, T>(&mut again).err().map(|e| e.path().to_string());
+        if error.is_data() {
+            explain(path, &error.to_string())
+        } else {
+            Code::InvalidArgument.because(format!("the body is not valid JSON: {error}"))
+        }
+    })
+}
+
+/// Reads a URL's query string.
+pub fn query<T: DeserializeOwned>(text: &str) -> Result<T, Problem> {
+    let pairs = form_urlencoded::parse(text.as_bytes());
+    serde_path_to_error::deserialize(serde_urlencoded::Deserializer::new(pairs))
+        .map_err(|error| explain(Some(error.path().to_string()), &error.inner().to_string()))
+}
+
+fn explain(path: Option<String>, error: &str) -> Problem {
+    let error = error.rsplit_once(" at line ").map_or(error, |(what, _)| what);
+    let problem = if error.starts_with(TOO_MANY) {
+        Code::TooLarge.because(error)
+    } else {
+        Code::InvalidArgument.because(unknown_field(error).unwrap_or_else(|| clip(error, 300)))
+    };
+    match path {
+        Some(path) if path != "." => problem.at(clip(&path, 100)),
+        _ => problem,
+    }
+}
+
+fn unknown_field(error: &str) -> Option<String> {
+    let rest = error.strip_prefix("unknown field `")?;
+    let Some((field, known)) = rest.rsplit_once("`, expected ") else {
+        return Some("unknown field; this call takes none".into());
+    };
+    let nearest = nearest(field, known.split('`').skip(1).step_by(2))?;
+    Some(format!("unknown field {}; did you mean \"{nearest}\"?", quote(field)))
+}
+
+/// The known word that is most like `word`.
+pub fn nearest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let word = clip(word, 64).to_lowercase();
+    known.max_by(|a, b| strsim::jaro_winkler(&word, a).total_cmp(&strsim::jaro_winkler(&word, b)))
+}
+
+/// A user's text, made fit for an error: short, in quotes, with control codes escaped.
+pub fn quote(text: &str) -> String {
+    format!("{:?}", clip(text, 140))
+}
+
+/// At most `chars` characters of `text`, and a mark if there were more.
+pub fn clip(text: &str, chars: usize) -> String {
+    match text.char_indices().nth(chars) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
+/// Tells a field that is `null` from one that is missing.
+pub(crate) fn given<'de, D: Deserializer<'de>, T: Deserialize<'de>>(from: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(from).map(Some)
+}
+
+/// Reads a list, and stops at its limit rather than after the memory is spent.
+pub(crate) struct List<T> {
+    pub limit: usize,
+    pub unit: &'static str,
+    pub weigh: fn(&T) -> usize,
+}
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for List<T> {
+    type Value = Vec<T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut seq: A) -> Result<Vec<T>, A::Error> {
+        let (mut items, mut weight) = (Vec::new(), 0);
+        while let Some(item) = seq.next_element()? {
+            weight += (self.weigh)(&item);
+            if weight > self.limit {
+                return Err(too_many(self.limit, self.unit));
+            }
+            items.push(item);
+        }
+        Ok(items)
+    }
+}
+
+/// As [`List`], for an object.
+pub(crate) struct Map<T> {
+    pub limit: usize,
+    pub unit: &'static str,
+    pub values: PhantomData<T>,
+}
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for Map<T> {
+    type Value = BTreeMap<String, T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        let mut items = BTreeMap::new();
+        while let Some((name, value)) = map.next_entry()? {
+            items.insert(name, value);
+            if items.len() > self.limit {
+                return Err(too_many(self.limit, self.unit));
+            }
+        }
+        Ok(items)
+    }
+}
+
+/// Lets a visitor take `null` as well, which many languages send for what was left out.
+pub(crate) struct OrNull<V>(pub V);
+
+impl<'de, V: Visitor<'de>> Visitor<'de> for OrNull<V> {
+    type Value = Option<V::Value>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.expecting(f)
+    }
+
+    fn visit_none<E>(self) -> Result<Self::Value, E> {
+        Ok(None)
+    }
+
+    fn visit_some<D: Deserializer<'de>>(self, from: D) -> Result<Self::Value, D::Error> {
+        from.deserialize_any(self.0).map(Some)
+    }
+}
+
+fn too_many<E: de::Error>(limit: usize, unit: &str) -> E {
+    E::custom(format!("{TOO_MANY} {limit} {unit}; send fewer"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Commit, Dequeue, Enqueue, ListQueues};
+
+    #[test]
+    fn an_unknown_field_names_the_nearest_known_one() {
+        let problem = body::<Enqueue>(br#"{"messages":[{"payload":1},{"payload":1,"priorty":2}]}"#).unwrap_err();
+        assert_eq!(problem.detail, r#"messages[1].priorty: unknown field "priorty"; did you mean "priority"?"#);
+        assert!(query::<ListQueues>("tabel=x").unwrap_err().detail.contains("\"table\""));
+    }
+
+    #[test]
+    fn a_missing_body_is_an_empty_object() {
+        assert!(body::<Dequeue>(b" \n").unwrap().wait.is_none());
+        assert_eq!(body::<Dequeue>(b"[]").unwrap_err().code, Code::InvalidArgument);
+    }
+
+    #[test]
+    fn a_null_payload_is_a_payload() {
+        let enqueue: Enqueue = body(br#"{"messages":[{"payload":null,"headers":null,"recipients":null}]}"#).unwrap();
+        assert_eq!(enqueue.messages[0].payload.as_ref().unwrap().get(), "null");
+    }
+
+    #[test]
+    fn messages_are_counted_across_a_commit() {
+        let item = format!(r#"{{"queue":"q","messages":[{}]}}"#, vec!["{}"; 5_000].join(","));
+        assert!(body::<Commit>(format!(r#"{{"enqueue":[{item},{item}]}}"#).as_bytes()).is_ok());
+        let problem = body::<Commit>(format!(r#"{{"enqueue":[{item},{item},{item}]}}"#).as_bytes()).unwrap_err();
+        assert_eq!(problem.code, Code::TooLarge);
+    }
+}
