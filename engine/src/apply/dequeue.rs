@@ -1,0 +1,94 @@
+//! Taking messages: under a lease, in a transaction, or for good.
+
+use keelq_api::limits;
+
+use super::Step;
+use super::fate::Event;
+use crate::Outcome;
+use crate::command::{Choice, Grip, Take};
+use crate::error::Result;
+use crate::model::{Claim, Entry, Status, Time, Token};
+use crate::outcome::Taken;
+use crate::pick::Picker;
+
+/// Entries that a dequeue may read while it clears overdue ones, before it lets other calls have a turn.
+const PATIENCE: usize = 1_000;
+
+impl Step<'_, '_> {
+    pub(super) fn dequeue(&mut self, take: &Take) -> Result<Outcome> {
+        let Some(mut picker) = Picker::new(self.view, take)? else { return Ok(Outcome::Taken(Taken::default())) };
+        let Some(entries) = self.pick_past_overdue(&picker, take)? else { return Ok(Outcome::Again) };
+        let (site, token) = (picker.site.clone(), Token(self.secret("token")));
+        let (mut taken, mut bytes) = (Taken::default(), 0);
+        for entry in entries {
+            let mut item = self.view.item(&site, entry)?;
+            bytes += item.reply_bytes();
+            if bytes > limits::REQUEST_BYTES && !taken.items.is_empty() {
+                break;
+            }
+            let is_new = item.entry.token().is_none();
+            let (status, until) = self.hold(&picker, take.grip, &item.entry, token);
+            let held =
+                Entry { deliveries: item.entry.deliveries.saturating_add(is_new.into()), ..item.entry.with(status) };
+            let held = self.shift(&site, Some(&item.entry), held);
+            if take.grip == Grip::Immediate {
+                self.befall(&held, Event::Consumed, None)?;
+            }
+            picker.txn.iter_mut().for_each(|txn| txn.entries += u64::from(is_new));
+            // What is gone for good is shown as it was found.
+            item.entry = if take.grip == Grip::Immediate { held.with(Status::Ready) } else { held };
+            item.held_until = until;
+            taken.items.push(item);
+        }
+        let last = taken.items.last().map(|item| &item.entry);
+        let group = last.map_or(picker.confined_to(), Entry::group);
+        if let Some(group) = group {
+            taken.end_of_group = last.is_none() || picker.rest_of_group(self.view, group, 1)?.is_empty();
+        }
+        taken.last = last.map(|entry| entry.place.clone());
+        if let Some(txn) = picker.txn.as_mut().filter(|_| last.is_some()) {
+            txn.reading.extend(group.map(|group| (site.lane.id, group)));
+            self.touch(txn, site.queue.id);
+            self.renew(txn)?;
+        }
+        Ok(Outcome::Taken(taken))
+    }
+
+    /// What to take, or `None` if the way is not clear yet.
+    fn pick_past_overdue(&mut self, picker: &Picker, take: &Take) -> Result<Option<Vec<Entry>>> {
+        let (max, mut read) = (take.max as usize, 0);
+        loop {
+            let picked = picker.pick(self.view, max)?;
+            if picked.overdue.is_empty() {
+                // What a scan chose has gone to others, so it must scan again.
+                let outrun =
+                    picked.entries.is_empty() && matches!(&take.choice, Choice::Among(marks) if !marks.is_empty());
+                return Ok((!outrun).then_some(picked.entries));
+            }
+            for entry in &picked.overdue {
+                self.befall(entry, Event::Due, None)?;
+            }
+            self.settle_gates()?;
+            read += picked.entries.len() + picked.overdue.len();
+            // A refusal by id would undo the clearing, so that waits for the next try.
+            if read > PATIENCE + max || matches!(take.choice, Choice::Id(_)) {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// The status of an entry once it is taken, and until when it is held.
+    fn hold(&self, picker: &Picker, grip: Grip, entry: &Entry, token: Token) -> (Status, Option<Time>) {
+        let Some(txn) = &picker.txn else {
+            let Grip::Lease(lease) = grip else { return (Status::Processed { until: None }, None) };
+            let until = self.now + lease.unwrap_or(picker.site.queue.settings.lease);
+            return (Status::Leased { token, until }, Some(until));
+        };
+        let claim = Claim { token, removes: grip == Grip::Remove };
+        let status = match entry.status {
+            Status::Staged { txn, ready_at, .. } => Status::Staged { txn, ready_at, claim: Some(claim) },
+            _ => Status::Claimed { txn: txn.id, claim },
+        };
+        (status, Some(self.now + txn.timeout))
+    }
+}

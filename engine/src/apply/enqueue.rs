@@ -1,0 +1,232 @@
+//! Storing messages: at once, in a transaction, or together with acks.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use keelq_api::{Code, Problem, limits};
+use smallvec::{SmallVec, smallvec};
+
+use super::Step;
+use super::fate::{self, Event};
+use crate::command::{Audience, Draft, Jump, Parcel, Receipt};
+use crate::error::Result;
+use crate::keys::{Clock, key};
+use crate::model::*;
+use crate::outcome::Stored;
+use crate::view::Site;
+use crate::{Fault, Outcome, codec};
+
+/// The transaction, or the single call, that messages are enqueued in.
+#[derive(Default)]
+struct Unit {
+    txn: Option<Uid>,
+    groups: BTreeMap<QueueId, Lead>,
+    entries: u64,
+    bytes: u64,
+}
+
+impl Step<'_, '_> {
+    pub(super) fn enqueue(&mut self, parcel: Parcel, txn: Option<Uid>, immediate: bool) -> Result<Outcome> {
+        let txn = txn.map(|id| self.view.open_txn(id)).transpose()?.filter(|_| !immediate);
+        let Some(queue) = self.routed_queue(&parcel)? else { return Ok(Outcome::Again) };
+        let Some(mut txn) = txn else {
+            return Ok(Outcome::Enqueued(vec![self.store_parcel(&queue, parcel, &mut Unit::default())?]));
+        };
+        let mut unit = Unit { txn: Some(txn.id), groups: std::mem::take(&mut txn.building), ..Unit::default() };
+        let stored = self.store_parcel(&queue, parcel, &mut unit)?;
+        txn.building = unit.groups;
+        txn.entries += unit.entries;
+        txn.bytes += unit.bytes;
+        self.touch(&mut txn, queue.id);
+        self.renew(&mut txn)?;
+        Ok(Outcome::Enqueued(vec![stored]))
+    }
+
+    pub(super) fn pass_on(&mut self, acks: &[Receipt], parcels: Vec<Parcel>) -> Result<Outcome> {
+        let queues: Option<Vec<_>> = parcels.iter().map(|parcel| self.routed_queue(parcel)).collect::<Result<_>>()?;
+        let Some(queues) = queues else { return Ok(Outcome::Again) };
+        for (index, receipt) in acks.iter().enumerate() {
+            let (_, entry) = self.leased(receipt)?.ok_or_else(|| super::lease::stale("ack", index))?;
+            self.befall(&entry, Event::Consumed, None)?;
+        }
+        let (mut unit, mut stored) = (Unit::default(), Vec::new());
+        for (index, (queue, parcel)) in queues.iter().zip(parcels).enumerate() {
+            stored.push(self.store_parcel(queue, parcel, &mut unit).map_err(|e| e.at(format!("enqueue[{index}]")))?);
+        }
+        Ok(Outcome::Enqueued(stored))
+    }
+
+    /// The parcel's queue, unless it is not what it was when the parcel was checked and routed.
+    fn routed_queue(&mut self, parcel: &Parcel) -> Result<Option<Arc<Queue>>> {
+        Ok(self.view.queue(parcel.queue)?.filter(|queue| queue.edition == parcel.edition))
+    }
+
+    fn store_parcel(&mut self, queue: &Queue, parcel: Parcel, unit: &mut Unit) -> Result<Stored> {
+        check_open_for_enqueue(queue)?;
+        let table = self.view.table(queue.table)?;
+        let (mut stored, count) = (Stored::default(), parcel.drafts.len());
+        for (index, draft) in parcel.drafts.into_iter().enumerate() {
+            if let Some(first) = self.first_with_dedup_id(queue, &draft)? {
+                stored.ids.push(first);
+                stored.duplicates.push(index as u32);
+            } else {
+                let id = self.store_message(queue, &table, draft, unit);
+                stored.ids.push(id.map_err(|error| error.at(format!("messages[{index}]")))?);
+            }
+        }
+        if stored.duplicates.len() < count {
+            self.check_quotas(&table)?;
+        }
+        Ok(stored)
+    }
+
+    fn store_message(&mut self, queue: &Queue, table: &Table, draft: Draft, unit: &mut Unit) -> Result<Uid> {
+        let sites = self.audience(queue, &draft.audience)?;
+        let (id, now) = (self.new_id(), self.now);
+        let delay = draft.delay.unwrap_or(queue.settings.delay);
+        let own = Lead { id, priority: draft.priority, enqueued: now, delay, expiration: draft.expiration };
+        let lead = if table.grouped { *unit.groups.entry(queue.id).or_insert(own) } else { own };
+        let rank =
+            Rank { priority: lead.priority, enqueued: lead.enqueued, committed: unit.txn.is_none().then_some(now) };
+        let message = Message {
+            id,
+            table: table.id,
+            place: match draft.jump {
+                None => Place::sorted(table, rank, id.seq()),
+                Some(Jump::Top) => Place::top(id.seq()),
+                Some(Jump::Before(relative)) => self.place_of(queue, relative, unit.txn)?.before(id.seq()),
+            },
+            priority: lead.priority,
+            enqueued: now,
+            delay: lead.delay,
+            expiration: lead.expiration,
+            ordering_key: draft.ordering_key,
+            group: table.grouped.then_some(lead.id),
+            payload_bytes: draft.payload_bytes,
+            entries: sites.len() as u32,
+            entries_at_home: sites.len() as u32,
+            apart: draft.content.len() > INLINE_BYTES,
+        };
+        let entry = first_entry(&message, table, &lead, draft.correlation, unit.txn);
+        for site in &sites {
+            self.shift(site, None, Entry { lane: site.lane.id, ..entry.clone() });
+        }
+        unit.entries += sites.len() as u64;
+        unit.bytes += u64::from(draft.payload_bytes);
+        self.charge(table.id, 1, draft.payload_bytes);
+        let inline: &[u8] = if message.apart { &[] } else { &draft.content };
+        self.insert(key!(Message, id.seq()), codec::encode_with_tail(&message, inline));
+        if message.apart {
+            self.insert(key!(Content, id.seq()), draft.content);
+        }
+        if let Some(dedup) = draft.dedup {
+            self.remember_dedup_id(queue, dedup, id);
+        }
+        Ok(id)
+    }
+
+    fn audience(&mut self, queue: &Queue, audience: &Audience) -> Result<SmallVec<[Arc<Site>; 1]>, Fault> {
+        match audience {
+            Audience::Sole => Ok(smallvec![self.lane_for(queue, None)?]),
+            Audience::Subscribers(lanes) => lanes.iter().map(|&lane| self.view.sure_site(lane)).collect(),
+            Audience::Recipients(names) => names.iter().map(|name| self.lane_for(queue, Some(name))).collect(),
+        }
+    }
+
+    /// The place of a message that another is to go before.
+    fn place_of(&mut self, queue: &Queue, id: Uid, txn: Option<Uid>) -> Result<Place> {
+        let is_there = |entry: &Entry| match entry.stage() {
+            Stage::Staged => entry.txn() == txn,
+            stage => stage != Stage::Processed,
+        };
+        for lane in self.view.lanes(queue.id)? {
+            let Some(entry) = self.view.entries_of(lane, id)?.into_iter().find(is_there) else { continue };
+            if entry.place.depth() >= limits::BEFORE_DEPTH {
+                let limit = limits::BEFORE_DEPTH;
+                let detail = format!("message {id} ends a chain of {limit} \"before\"s, the limit; use \"top\"");
+                return Err(Code::InvalidArgument.because(detail).into());
+            }
+            return Ok(entry.place);
+        }
+        let detail = format!("relative_msgid {id} is not in queue \"{}\"; it may have been consumed", queue.name);
+        Err(Code::MessageNotFound.because(detail).into())
+    }
+
+    fn check_quotas(&mut self, table: &Table) -> Result<()> {
+        if table.max_messages.is_none() && table.max_bytes.is_none() {
+            return Ok(());
+        }
+        let stored: Usage = self.view.sure_row(&key!(Usage, table.id))?;
+        let change = self.usage.get(&table.id).copied().unwrap_or_default();
+        for (quota, limit, used) in [
+            ("max_messages", table.max_messages, stored.messages + change.messages),
+            ("max_bytes", table.max_bytes, stored.bytes + change.bytes),
+        ] {
+            if let Some(limit) = limit.filter(|&limit| used as u64 > limit) {
+                let name = &table.name;
+                let detail =
+                    format!("table \"{name}\" would pass its {quota} of {limit}; drain it, or raise the quota");
+                return Err(Code::TableFull.because(detail).into());
+            }
+        }
+        Ok(())
+    }
+
+    fn first_with_dedup_id(&mut self, queue: &Queue, draft: &Draft) -> Result<Option<Uid>, Fault> {
+        let Some(key) = draft.dedup.map(|dedup| key!(Dedup, queue.id, dedup)) else { return Ok(None) };
+        let Some(first) = self.view.row::<Dedup>(&key)? else { return Ok(None) };
+        if first.until > self.now {
+            return Ok(Some(first.id));
+        }
+        self.delete(key!(Due, Clock::Chore, first.until, key));
+        self.delete(key);
+        Ok(None)
+    }
+
+    fn remember_dedup_id(&mut self, queue: &Queue, dedup: Digest, id: Uid) {
+        let (key, until) = (key!(Dedup, queue.id, dedup), self.now + queue.settings.dedup_window);
+        self.insert(key!(Due, Clock::Chore, until, key), Bytes::new());
+        self.insert(key, codec::encode(&Dedup { id, until }));
+        self.effects.falls_due(until);
+    }
+}
+
+/// A new message's entry, but for its lane.
+fn first_entry(message: &Message, table: &Table, lead: &Lead, correlation: Option<Digest>, txn: Option<Uid>) -> Entry {
+    let (seq, now, ready_at) = (message.id.seq(), message.enqueued, lead.enqueued + lead.delay);
+    let mut entry = Entry {
+        lane: LaneId::default(),
+        place: message.place.clone(),
+        message: seq,
+        status: Status::Ready,
+        attempts: 0,
+        deliveries: 0,
+        born: lead.enqueued,
+        arrived: now,
+        expires: lead.expiration.map(|expiration| ready_at + expiration),
+        due: None,
+        gate: message.gate_in(table).map(|id| Gate { id, turn: seq }),
+        correlation,
+        moved: false,
+        exception: None,
+    };
+    entry.status = match txn {
+        Some(txn) => Status::Staged { txn, ready_at, claim: None },
+        None => fate::offered(&entry, ready_at, now),
+    };
+    entry
+}
+
+pub fn check_open_for_enqueue(queue: &Queue) -> Result<(), Problem> {
+    let name = &queue.name;
+    if queue.is_exception {
+        let detail = format!("only the system enqueues to the exception queue \"{name}\"; use a normal queue");
+        return Err(Code::ExceptionQueue.because(detail));
+    }
+    if !queue.enqueue_enabled {
+        let detail = format!("queue \"{name}\" is stopped for enqueue; start it with: keelq queue start {name}");
+        return Err(Code::EnqueueDisabled.because(detail));
+    }
+    Ok(())
+}

@@ -1,0 +1,106 @@
+//! Moving an entry to an exception queue, and anywhere else that it starts at the tail.
+
+use std::sync::Arc;
+
+use keelq_api::{Name, PayloadType, Reason};
+
+use super::{Step, fate};
+use crate::Fault;
+use crate::model::{Content, Entry, Exception, Gate, Place, Queue, Rank, Seq, Table, TableId};
+use crate::view::Site;
+
+impl Step<'_, '_> {
+    pub(super) fn except(
+        &mut self,
+        site: &Site,
+        entry: &Entry,
+        attempts: u32,
+        reason: Reason,
+        detail: Option<&str>,
+    ) -> Result<(), Fault> {
+        let target = self.exception_site(site, entry)?;
+        let exception = Exception {
+            reason,
+            queue: site.queue.id,
+            queue_name: site.queue.name.clone(),
+            consumer: site.lane.consumer.clone(),
+            time: self.now,
+            detail: detail.map(str::to_owned),
+        };
+        let attempts = target.queue.is_exception.then_some(attempts);
+        self.relocate(site, entry, &target, attempts, Some(Box::new(exception)))
+    }
+
+    /// Puts an entry at the tail of `to`, ready and with no expiration. With no `attempts` it starts afresh.
+    pub(super) fn relocate(
+        &mut self,
+        from: &Site,
+        entry: &Entry,
+        to: &Site,
+        attempts: Option<u32>,
+        exception: Option<Box<Exception>>,
+    ) -> Result<(), Fault> {
+        let (message, _) = self.view.message(entry.message)?;
+        let (turn, now) = (Seq(self.number()), self.now);
+        let rank = Rank { priority: message.priority, enqueued: now, committed: Some(now) };
+        let mut moved = Entry {
+            lane: to.lane.id,
+            place: Place::sorted(&to.table, rank, turn),
+            attempts: attempts.unwrap_or(0),
+            deliveries: attempts.map_or(0, |_| entry.deliveries),
+            born: now,
+            arrived: now,
+            expires: None,
+            gate: message.gate_in(&to.table).filter(|_| !to.queue.is_exception).map(|id| Gate { id, turn }),
+            moved: true,
+            exception,
+            ..*entry
+        };
+        moved.status = fate::offered(&moved, now, now);
+        self.shift(to, Some(entry), moved);
+        self.recount(entry.message, from.table.id, Some(to.table.id))
+    }
+
+    /// The message's exception queue, else the queue's, else the table's.
+    fn exception_site(&mut self, site: &Site, entry: &Entry) -> Result<Arc<Site>, Fault> {
+        let content = self.view.item(site, entry.clone())?.content;
+        let own = Content::decode(&content)?.properties.exception_queue;
+        // A message that has already been sent where it asked to go has used up its own choice.
+        let own = own.filter(|name| *name != site.queue.name);
+        let mut target = None;
+        if let Some(name) = own.as_ref().or(site.queue.settings.exception_queue.as_ref()) {
+            match self.exception_target(name, site.table.id)? {
+                Ok(queue) => target = Some(queue),
+                Err(why) => self.warn_of_fallback(site, name, why),
+            }
+        }
+        let queue = match target {
+            Some(queue) => queue,
+            None => self.view.sure_queue(site.table.exception_queue)?,
+        };
+        self.view.sure_site(queue.sole_lane.ok_or_else(|| Fault::missing(queue.id))?)
+    }
+
+    /// The queue of that name if it can take the exceptions of a table, or else why it cannot.
+    pub(super) fn exception_target(
+        &mut self,
+        name: &Name,
+        table: TableId,
+    ) -> Result<Result<Arc<Queue>, &'static str>, Fault> {
+        let Some(queue) = self.view.find_queue(name)? else { return Ok(Err("does not exist")) };
+        let Table { id, payload_type, .. } = *self.view.table(queue.table)?;
+        Ok(if queue.sole_lane.is_none() {
+            Err("has several consumers")
+        } else if id != table && payload_type != PayloadType::Any {
+            Err("is in another table, whose payload_type is not \"any\"")
+        } else {
+            Ok(queue)
+        })
+    }
+
+    fn warn_of_fallback(&mut self, site: &Site, target: &Name, why: &str) {
+        let (queue, fallback) = (&site.queue.name, site.table.name.exception_queue());
+        let warning = format!("exception queue \"{target}\" {why}; a message of \"{queue}\" went to \"{fallback}\"");
+        self.effects.warnings.insert(warning);
+    }
+}

@@ -1,0 +1,133 @@
+//! The state diagram, with every rule of retry, expiry and retention. It reads and writes nothing.
+//!
+//! ```text
+//! enqueue ─┬─ delay ─> WAITING ─ due ─┐      ┌─ commit, ack ─> PROCESSED ─ retention ─> gone
+//!          └──────────────────────> READY ─ held
+//!                                     │      └─ rollback, nack, lapse: attempts + 1 ─> WAITING or READY
+//!                                     └─ expiration, or attempts > max_retries ─> the exception queue
+//! ```
+
+use keelq_api::Reason;
+
+use crate::model::{Entry, Meta, Queue, Settings, Span, Status, Time};
+
+/// What happens to an entry.
+#[derive(Clone, Copy, Debug)]
+pub enum Event {
+    /// Its holder has done with it.
+    Consumed,
+    /// Its holder failed. The delay overrides the queue's.
+    Failed {
+        delay: Option<Span>,
+    },
+    /// Its holder lets go, through no fault of the message.
+    Released {
+        delay: Option<Span>,
+    },
+    Rejected,
+    /// A time in it may have come.
+    Due,
+}
+
+/// What becomes of it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fate {
+    Stays {
+        status: Status,
+        attempts: u32,
+    },
+    Excepted {
+        reason: Reason,
+        attempts: u32,
+    },
+    /// It is older than `max_age`.
+    Discarded,
+    /// It was consumed, and is not retained or no longer.
+    Gone,
+}
+
+pub fn fate(entry: &Entry, event: Event, queue: &Queue, meta: &Meta) -> Fate {
+    let (settings, now) = (&queue.settings, meta.now);
+    let back = |delay: Option<Span>, attempts| {
+        let status = offered(entry, now + delay.unwrap_or_default(), now);
+        overdue(entry, queue, meta, attempts).unwrap_or(Fate::Stays { status, attempts })
+    };
+    match event {
+        Event::Consumed if settings.retention == Some(Span(0)) => Fate::Gone,
+        Event::Consumed => {
+            let until = settings.retention.map(|retention| now + retention);
+            Fate::Stays { status: Status::Processed { until }, attempts: entry.attempts }
+        }
+        Event::Released { delay } => back(delay, entry.attempts),
+        // From an exception queue there is nowhere further to go.
+        Event::Failed { delay } if queue.is_exception => back(delay, entry.attempts),
+        Event::Rejected if queue.is_exception => back(None, entry.attempts),
+        Event::Rejected => Fate::Excepted { reason: Reason::Rejected, attempts: entry.attempts.saturating_add(1) },
+        Event::Failed { delay } => match entry.attempts.saturating_add(1) {
+            attempts if settings.max_retries.is_some_and(|most| attempts > most) => {
+                Fate::Excepted { reason: Reason::MaxRetries, attempts }
+            }
+            attempts => back(delay.or(Some(retry_delay(settings, attempts))), attempts),
+        },
+        Event::Due => match entry.status {
+            Status::Processed { .. } => Fate::Gone,
+            Status::Waiting { until } => back(Some(until.since(now)), entry.attempts),
+            status => {
+                let attempts = entry.attempts;
+                overdue(entry, queue, meta, attempts).unwrap_or(Fate::Stays { status, attempts })
+            }
+        },
+    }
+}
+
+/// The status of an entry that nobody holds. Its gate, if it has one, decides later whether it shows.
+pub fn offered(entry: &Entry, ready_at: Time, now: Time) -> Status {
+    match entry.gate {
+        _ if ready_at > now => Status::Waiting { until: ready_at },
+        Some(_) => Status::Parked,
+        None => Status::Ready,
+    }
+}
+
+/// Whether the time manager would take it away if it got there first.
+pub fn is_overdue(entry: &Entry, queue: &Queue, meta: &Meta) -> bool {
+    !meta.timers_stopped && end(entry, queue).is_some_and(|end| end <= meta.now)
+}
+
+/// When the time manager must next look at it.
+pub fn due(entry: &Entry, queue: &Queue) -> Option<Time> {
+    match entry.status {
+        Status::Staged { .. } | Status::Claimed { .. } => None,
+        Status::Leased { until, .. } => Some(until),
+        Status::Processed { until } => until,
+        Status::Waiting { until } => Some(end(entry, queue).map_or(until, |end| end.min(until))),
+        // A group expires through the member that it shows, and it shows none while it is held.
+        Status::Parked if entry.group().is_some() => None,
+        Status::Parked | Status::Ready => end(entry, queue),
+    }
+}
+
+fn overdue(entry: &Entry, queue: &Queue, meta: &Meta, attempts: u32) -> Option<Fate> {
+    is_overdue(entry, queue, meta).then(|| match end(entry, queue) == entry.expires {
+        true => Fate::Excepted { reason: Reason::Expiration, attempts },
+        false => Fate::Discarded,
+    })
+}
+
+/// When it expires or grows too old, whichever is first.
+fn end(entry: &Entry, queue: &Queue) -> Option<Time> {
+    let too_old = queue.settings.max_age.map(|age| entry.born + age);
+    entry.expires.into_iter().chain(too_old).min()
+}
+
+fn retry_delay(settings: &Settings, attempts: u32) -> Span {
+    // `powi` may round differently from one platform to another; multiplication may not.
+    let (mut factor, mut base, mut power) = (1.0, settings.retry_backoff, attempts.saturating_sub(1));
+    while power > 0 {
+        factor *= if power % 2 == 1 { base } else { 1.0 };
+        base *= base;
+        power /= 2;
+    }
+    let grown = Span((settings.retry_delay.0 as f64 * factor) as u64);
+    grown.min(settings.max_retry_delay).max(settings.retry_delay)
+}

@@ -1,0 +1,71 @@
+//! Ordering keys and groups.
+//!
+//! A gate shows its first member as ready and parks the rest, so a dequeue never steps over a message
+//! that it may not take. It shows none while a member is held, or while one waits: the first, for a
+//! key; any, for a group.
+
+use keelq_api::Reason;
+
+use super::Step;
+use crate::Fault;
+use crate::model::{GateId, Stage, Status};
+use crate::view::Site;
+
+/// What has befallen one member of a group, and so must befall the rest.
+pub enum Doom {
+    Except(Reason, Option<String>),
+    Discard,
+}
+
+impl Step<'_, '_> {
+    pub(super) fn settle_gates(&mut self) -> Result<(), Fault> {
+        while let Some(((lane, gate), doom)) = self.gates.pop_first() {
+            let Some(site) = self.view.site(lane)? else { continue };
+            match doom {
+                Some(doom) => self.doom_group(&site, gate, &doom)?,
+                None => self.show_first(&site, gate)?,
+            }
+            // Its own shifts have marked it again.
+            self.gates.remove(&(lane, gate));
+        }
+        Ok(())
+    }
+
+    fn show_first(&mut self, site: &Site, gate: GateId) -> Result<(), Fault> {
+        let mut first = |stage| self.view.first_member(site.lane.id, gate, stage);
+        let shown = first(Stage::Ready)?;
+        let mut next = None;
+        if first(Stage::Held)?.is_none() {
+            next = shown.clone().into_iter().chain(first(Stage::Parked)?).min_by_key(|entry| entry.turn());
+        }
+        if let Some(entry) = &next
+            && let Some(waiting) = first(Stage::Waiting)?
+            && (matches!(gate, GateId::Group(_)) || waiting.turn() < entry.turn())
+        {
+            next = None;
+        }
+        if shown != next {
+            for (entry, status) in [(shown, Status::Parked), (next, Status::Ready)] {
+                if let Some(entry) = entry {
+                    self.shift(site, Some(&entry), entry.with(status));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn doom_group(&mut self, site: &Site, gate: GateId, doom: &Doom) -> Result<(), Fault> {
+        let mut rest = Vec::new();
+        for stage in [Stage::Waiting, Stage::Parked, Stage::Ready] {
+            rest.extend(self.view.members(site.lane.id, gate, stage, usize::MAX)?);
+        }
+        rest.sort_by_key(|entry| entry.turn());
+        for entry in &rest {
+            match doom {
+                Doom::Except(reason, detail) => self.except(site, entry, entry.attempts, *reason, detail.as_deref())?,
+                Doom::Discard => self.retire(entry)?,
+            }
+        }
+        Ok(())
+    }
+}

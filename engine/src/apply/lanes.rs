@@ -1,0 +1,107 @@
+//! Opening, counting and closing lanes, and the chores that walk them in slices.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use keelq_api::Consumer;
+
+use super::Step;
+use crate::Fault;
+use crate::keys::{Clock, key};
+use crate::model::{Lane, LaneId, Queue, Tally, Time};
+use crate::store::Key;
+use crate::view::{Site, decode_entry};
+
+/// Entries that one round of a chore handles.
+const ROUND: usize = 256;
+
+impl Step<'_, '_> {
+    /// A consumer's lane, which is opened if it has none.
+    pub(super) fn lane_for(&mut self, queue: &Queue, consumer: Option<&Consumer>) -> Result<Arc<Site>, Fault> {
+        let lane = match self.view.lane_of(queue, consumer)? {
+            Some(lane) => lane,
+            None => self.open_lane(queue, consumer),
+        };
+        self.view.sure_site(lane)
+    }
+
+    pub(super) fn open_lane(&mut self, queue: &Queue, consumer: Option<&Consumer>) -> LaneId {
+        let (id, consumer) = (LaneId(self.number()), consumer.cloned());
+        self.put(key!(LaneName, queue.id, consumer), &id);
+        let lane = Lane { id, queue: queue.id, table: queue.table, consumer, subscribed: false, closed: false };
+        self.put(key!(Lane, id), &lane);
+        id
+    }
+
+    pub(super) fn save_lane(&mut self, lane: &Lane) {
+        self.put(key!(Lane, lane.id), lane);
+        self.view.forget_catalog();
+    }
+
+    /// Hides a lane's entries at once, and leaves deleting them to a chore. Counts must be settled.
+    pub(super) fn close_lane(&mut self, id: LaneId) -> Result<(), Fault> {
+        let lane: Lane = self.view.sure_row(&key!(Lane, id))?;
+        let tally = self.view.lane_tally(id)?;
+        self.add_to_tally(key!(QueueTally, lane.queue), tally.negated())?;
+        self.delete(key!(LaneTally, id));
+        self.delete(key!(LaneName, lane.queue, lane.consumer));
+        self.save_lane(&Lane { closed: true, ..lane });
+        self.start_chore(id);
+        Ok(())
+    }
+
+    pub(super) fn settle_lane(&mut self, id: LaneId, change: Tally) -> Result<(), Fault> {
+        let Some(site) = self.view.site(id)? else { return Ok(()) };
+        self.add_to_tally(key!(QueueTally, site.queue.id), change)?;
+        let tally = self.add_to_tally(key!(LaneTally, id), change)?;
+        if tally.is_zero() && site.lane.consumer.is_some() && !site.lane.subscribed {
+            self.delete(key!(LaneName, site.queue.id, site.lane.consumer));
+            self.delete(key!(Lane, id));
+            self.view.forget_catalog();
+        }
+        Ok(())
+    }
+
+    fn add_to_tally(&mut self, key: Key, change: Tally) -> Result<Tally, Fault> {
+        let tally = self.view.row::<Tally>(&key)?.unwrap_or_default().plus(change);
+        if tally.is_zero() {
+            self.delete(key);
+        } else {
+            self.put(key, &tally);
+        }
+        Ok(tally)
+    }
+
+    /// Has every entry of a lane visited: deleted if the lane is closed, and otherwise given its due anew.
+    pub(super) fn start_chore(&mut self, lane: LaneId) {
+        self.view.store.put(chore(lane), Bytes::new());
+        self.effects.falls_due(Time(0));
+    }
+
+    /// One round of a lane's chore. `from` is the end of the key at which the last round stopped.
+    pub(super) fn do_chore(&mut self, lane: LaneId, from: &[u8]) -> Result<(), Fault> {
+        let (site, prefix) = (self.view.site(lane)?, key!(Entry, lane));
+        let mut rows = self.view.scan(&prefix, from, ROUND + 1)?;
+        let rest = if rows.len() > ROUND { rows.pop() } else { None };
+        for (key, value) in rows {
+            let entry = decode_entry(&key, &value)?;
+            match &site {
+                Some(site) => drop(self.shift(site, Some(&entry), entry.clone())),
+                None => self.retire(&entry)?,
+            }
+        }
+        match rest {
+            Some((key, _)) => self.view.store.put(chore(lane), Bytes::copy_from_slice(&key[prefix.len()..])),
+            None if site.is_some() => self.delete(chore(lane)),
+            None => {
+                self.delete(chore(lane));
+                self.delete(key!(Lane, lane));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn chore(lane: LaneId) -> Key {
+    key!(Due, Clock::Chore, Time(0), key!(Lane, lane))
+}

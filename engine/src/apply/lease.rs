@@ -1,0 +1,70 @@
+//! Ack, nack and extend. A lease is a held entry, and its receipt leads straight to it.
+
+use std::sync::Arc;
+
+use keelq_api::{Code, Problem};
+
+use super::Step;
+use super::fate::Event;
+use crate::command::{Receipt, Verdict};
+use crate::error::Result;
+use crate::keys::key;
+use crate::model::{Claim, Entry, Stage, Status, Token, Uid};
+use crate::view::Site;
+use crate::{Fault, Outcome};
+
+impl Step<'_, '_> {
+    pub(super) fn settle_leases(&mut self, receipts: &[Receipt], verdict: &Verdict) -> Result<Outcome> {
+        let mut stale = Vec::new();
+        for (index, receipt) in receipts.iter().enumerate() {
+            let Some((site, entry)) = self.leased(receipt)? else {
+                stale.push(index as u32);
+                continue;
+            };
+            match *verdict {
+                Verdict::Ack => self.befall(&entry, Event::Consumed, None)?,
+                Verdict::Retry { delay, ref reason } => {
+                    self.befall(&entry, Event::Failed { delay }, reason.as_deref())?
+                }
+                Verdict::Release { delay, ref reason } => {
+                    self.befall(&entry, Event::Released { delay }, reason.as_deref())?
+                }
+                Verdict::Reject { ref reason } => self.befall(&entry, Event::Rejected, reason.as_deref())?,
+                Verdict::Extend(lease) => {
+                    let mut extended = entry.clone();
+                    if let Status::Leased { until, .. } = &mut extended.status {
+                        *until = self.now + lease.unwrap_or(site.queue.settings.lease);
+                    }
+                    self.shift(&site, Some(&entry), extended);
+                }
+            }
+        }
+        Ok(Outcome::Settled(stale))
+    }
+
+    /// Gives leased messages to a transaction, as if it had removed them itself.
+    pub(super) fn hand_over(&mut self, receipts: &[Receipt], txn: Uid) -> Result<Outcome> {
+        let mut txn = self.view.open_txn(txn)?;
+        let claim = Claim { token: Token(self.secret("token")), removes: true };
+        for (index, receipt) in receipts.iter().enumerate() {
+            let (site, entry) = self.leased(receipt)?.ok_or_else(|| stale("receipts", index))?;
+            self.shift(&site, Some(&entry), entry.with(Status::Claimed { txn: txn.id, claim }));
+            self.touch(&mut txn, site.queue.id);
+            txn.entries += 1;
+        }
+        self.renew(&mut txn)?;
+        Ok(Outcome::Settled(Vec::new()))
+    }
+
+    /// The entry that a receipt names, while that delivery lasts.
+    pub(super) fn leased(&mut self, receipt: &Receipt) -> Result<Option<(Arc<Site>, Entry)>, Fault> {
+        let entry = self.view.entry(&key!(Entry, receipt.lane, Stage::Held, receipt.place))?;
+        let entry = entry.filter(|entry| Receipt::of(entry).as_ref() == Some(receipt));
+        Ok(self.view.site(receipt.lane)?.zip(entry))
+    }
+}
+
+pub(super) fn stale(field: &str, index: usize) -> Problem {
+    let detail = "this delivery is over, so nothing in the call was done; another worker may have the message now";
+    Code::ReceiptStale.because(detail).at(format_args!("{field}[{index}]"))
+}

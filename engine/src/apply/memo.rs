@@ -1,0 +1,101 @@
+//! Idempotency keys: a call that changed something is answered from its memo when it comes again.
+//!
+//! Memos are filed by generation, and two generations are read. Every five minutes the older one is
+//! deleted as a range, so a memo costs one write and lives between five and ten minutes.
+
+use keelq_api::{Code, limits};
+
+use super::Step;
+use crate::command::{CallKey, Op};
+use crate::error::Result;
+use crate::keys::{self, key};
+use crate::model::{Digest, LaneId, Token, Uids};
+use crate::outcome::{Item, Memo, Taken};
+use crate::{Fault, Outcome, codec};
+
+impl Step<'_, '_> {
+    /// Runs an op, unless it has been run under this key before.
+    pub(super) fn call(&mut self, key: Option<CallKey>, op: Op) -> Result<Outcome> {
+        let memo = key.map(|key| self.memo_of(key)).transpose()?.flatten();
+        let outcome = match (memo, op) {
+            (Some(Memo::Answered { outcome: Outcome::Swept(progress), .. }), Op::Sweep(sweep)) if !progress.done => {
+                self.sweep(&sweep, Some(progress))?
+            }
+            (Some(Memo::Answered { outcome, .. }), _) => return Ok(outcome),
+            (Some(Memo::Holding { lane, token, ids, end_of_group, last, .. }), _) => {
+                return Ok(Outcome::Taken(Taken { items: self.still_held(lane, token, &ids)?, end_of_group, last }));
+            }
+            (Some(Memo::Ended(_)) | None, op) => self.run(op)?,
+        };
+        self.settle()?;
+        if let Some(key) = key {
+            self.note(key, &outcome);
+        }
+        Ok(outcome)
+    }
+
+    fn memo_of(&mut self, key: CallKey) -> Result<Option<Memo>> {
+        match self.view.memo(key.key.0)? {
+            Some(Memo::Answered { request, .. } | Memo::Holding { request, .. }) if request != key.request => {
+                let detail = "this Idempotency-Key was used for another request; give each request its own";
+                Err(Code::IdempotencyConflict.because(detail).into())
+            }
+            memo => Ok(memo),
+        }
+    }
+
+    fn note(&mut self, CallKey { key, request }: CallKey, outcome: &Outcome) {
+        let answered = || Memo::Answered { request, outcome: outcome.clone() };
+        let memo = match outcome {
+            Outcome::Taken(Taken { items, end_of_group, last }) => {
+                let Some(first) = items.first().map(|item| &item.entry) else { return };
+                self.effects.keys.push(key);
+                first.token().map_or_else(answered, |token| {
+                    let mut ids = Uids::default();
+                    items.iter().for_each(|item| ids.push(item.message.id));
+                    let (lane, end_of_group, last) = (first.lane, *end_of_group, last.clone());
+                    Memo::Holding { request, lane, token, ids, end_of_group, last }
+                })
+            }
+            Outcome::Swept(_) => answered(),
+            Outcome::Again => return,
+            _ if self.writes == 0 => return,
+            _ => answered(),
+        };
+        self.remember(key.0, &memo);
+    }
+
+    fn still_held(&mut self, lane: LaneId, token: Token, ids: &Uids) -> Result<Vec<Item>, Fault> {
+        let Some(site) = self.view.site(lane)? else { return Ok(Vec::new()) };
+        let (mut items, mut seen) = (Vec::new(), std::collections::BTreeSet::new());
+        for id in ids.iter().filter(|&id| seen.insert(id)) {
+            for entry in self.view.entries_of(lane, id)? {
+                if entry.token() == Some(token) {
+                    items.push(self.view.item(&site, entry)?);
+                }
+            }
+        }
+        Ok(items)
+    }
+
+    pub(super) fn remember(&mut self, id: [u8; 16], memo: &Memo) {
+        let meta = &mut self.view.meta;
+        meta.generation_used = true;
+        self.effects.falls_due(*meta.forget_at.get_or_insert(self.now + limits::MEMORY.into()));
+        self.view.store.put(key!(Memo, meta.generation, Digest(id)), codec::encode(memo));
+    }
+
+    /// This cannot be undone, so only a tick, which is never refused, may call it.
+    pub(super) fn forget_old_memos(&mut self) {
+        let meta = &mut self.view.meta;
+        if meta.forget_at.is_none_or(|time| time > self.now) {
+            return;
+        }
+        if let Some(older) = meta.generation.checked_sub(1) {
+            let range = keys::under(&key!(Memo, older), &[]);
+            self.view.store.clear(&range.start..&range.end);
+        }
+        meta.generation += 1;
+        meta.forget_at = std::mem::take(&mut meta.generation_used).then_some(self.now + limits::MEMORY.into());
+    }
+}

@@ -1,0 +1,159 @@
+//! Carries out commands, on every replica alike.
+//!
+//! Every command is made of a few operations: `pick` reads, `fate` decides, and `shift` is the only
+//! writer of entries. A command may be refused at any point, because its writes are then undone. No
+//! input can make one panic, for that would stop every replica, and again at each restart.
+
+mod dequeue;
+mod enqueue;
+mod exception;
+pub(crate) mod fate;
+mod gates;
+mod lanes;
+mod lease;
+mod memo;
+mod queues;
+mod shift;
+mod subscribers;
+mod sweep;
+mod tables;
+mod timers;
+mod transaction;
+
+use std::collections::BTreeMap;
+use std::hash::Hasher;
+
+use serde::Serialize;
+use siphasher::sip::SipHasher24;
+
+use crate::command::{Batch, Change, Command, Op};
+use crate::error::Result;
+use crate::keys::key;
+use crate::model::{GateId, LaneId, Seq, Span, TableId, Tally, Time, Uid, Usage};
+use crate::store::{Key, Store};
+use crate::view::View;
+use crate::{Effects, Error, Fault, Outcome, Reply, codec};
+
+pub(crate) use enqueue::check_open_for_enqueue;
+
+/// Applies one log entry, which a leader of `term` made, and answers each of its commands.
+///
+/// After a fault the store holds part of the batch, and must not be used again.
+pub fn apply(store: &mut dyn Store, term: u64, batch: &Batch, effects: &mut Effects) -> Result<Vec<Reply>, Fault> {
+    let mut view = View::open(store)?;
+    let mut replies = Vec::with_capacity(batch.commands.len());
+    for command in &batch.commands {
+        let Command { user, key, op } = codec::decode(command)?;
+        view.meta.now = batch.time.max(view.meta.now + Span(1));
+        if view.meta.term != term {
+            timers::inaugurate(&mut view, term)?;
+        }
+        let before = view.meta;
+        match Step::new(&mut view, effects, batch.seed, user).call(key, op) {
+            Ok(outcome) => replies.push(Ok(outcome)),
+            Err(Error::Fault(fault)) => return Err(fault),
+            Err(Error::Refused(problem)) => {
+                view.store.undo();
+                view.meta = before;
+                view.forget_catalog();
+                replies.push(Err(problem));
+            }
+        }
+        view.store.keep();
+    }
+    view.store.put(key!(Meta), codec::encode(&view.meta));
+    view.store.keep();
+    Ok(replies)
+}
+
+/// One command in progress.
+struct Step<'s, 'a> {
+    view: &'s mut View<'a>,
+    effects: &'s mut Effects,
+    user: String,
+    now: Time,
+    seed: [u8; 16],
+    /// Rows written so far: the measure of a slice, and of whether anything changed.
+    writes: usize,
+    /// What `settle` has still to bring up to date.
+    tallies: BTreeMap<LaneId, Tally>,
+    usage: BTreeMap<TableId, Usage>,
+    gates: BTreeMap<(LaneId, GateId), Option<gates::Doom>>,
+}
+
+impl<'s, 'a> Step<'s, 'a> {
+    fn new(view: &'s mut View<'a>, effects: &'s mut Effects, seed: [u8; 16], user: String) -> Self {
+        let (tallies, usage, gates) = Default::default();
+        Step { now: view.meta.now, view, effects, user, seed, writes: 0, tallies, usage, gates }
+    }
+
+    fn run(&mut self, op: Op) -> Result<Outcome> {
+        match op {
+            Op::Tick => self.tick(),
+            Op::Recall => Ok(Outcome::Again),
+            Op::Change { change, txn: None, .. } => self.change(change),
+            Op::Change { change, txn: Some(txn), stage: true } => self.stage_change(txn, &change),
+            Op::Change { change, txn: Some(txn), stage: false } => self.commit_with(txn, change),
+            Op::Switch { queue, on, enqueue, dequeue } => self.switch(&queue, on, enqueue, dequeue),
+            Op::TimeManager { running } => Ok(self.switch_timers(running)),
+            Op::Enqueue { parcel, txn, immediate } => self.enqueue(parcel, txn, immediate),
+            Op::Take(take) => self.dequeue(&take),
+            Op::Settle { receipts, verdict } => self.settle_leases(&receipts, &verdict),
+            Op::HandOver { receipts, txn } => self.hand_over(&receipts, txn),
+            Op::PassOn { acks, parcels } => self.pass_on(&acks, parcels),
+            Op::Begin { timeout } => Ok(self.begin(timeout)),
+            Op::Prolong { txn, timeout } => self.prolong(txn, timeout),
+            Op::Commit { txn } => self.commit(txn),
+            Op::Rollback { txn } => self.rollback(txn),
+            Op::Sweep(sweep) => self.sweep(&sweep, None),
+        }
+    }
+
+    fn change(&mut self, change: Change) -> Result<Outcome> {
+        // A change reads counts, and may follow a commit or another change in the same command.
+        self.settle()?;
+        match change {
+            Change::CreateTable { name, settings } => self.create_table(&name, &settings),
+            Change::AlterTable { name, settings } => self.alter_table(&name, &settings),
+            Change::DropTable { name, force } => self.drop_table(&name, force),
+            Change::CreateQueue(new) => self.create_queue(&new),
+            Change::AlterQueue { name, settings } => self.alter_queue(&name, &settings),
+            Change::DropQueue { name, force } => self.drop_queue(&name, force),
+            Change::Subscribe { queue, terms } => self.subscribe(&queue, terms),
+            Change::Unsubscribe { queue, name } => self.unsubscribe(&queue, &name),
+        }
+    }
+
+    /// A number that was never given before.
+    fn number(&mut self) -> u64 {
+        self.view.meta.counter += 1;
+        self.view.meta.counter
+    }
+
+    /// A secret of this command's. Each purpose has its own, so an id gives no receipt away.
+    fn secret(&self, purpose: &str) -> u64 {
+        let mut hasher = SipHasher24::new_with_key(&self.seed);
+        hasher.write(&self.now.0.to_be_bytes());
+        hasher.write(purpose.as_bytes());
+        hasher.finish()
+    }
+
+    fn new_id(&mut self) -> Uid {
+        Uid::new(Seq(self.number()), self.secret("id"))
+    }
+
+    fn put<T: Serialize>(&mut self, key: Key, row: &T) {
+        self.writes += 1;
+        self.view.store.put(key, codec::encode(row));
+    }
+
+    fn insert(&mut self, key: Key, value: bytes::Bytes) {
+        self.writes += 1;
+        self.view.store.insert(key, value);
+    }
+
+    fn delete(&mut self, key: Key) {
+        self.writes += 1;
+        self.view.store.delete(key);
+    }
+}

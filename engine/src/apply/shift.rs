@@ -1,0 +1,122 @@
+//! The only writer of entries. It keeps derived keys, counts, gates and wake-ups true.
+
+use std::mem;
+
+use super::Step;
+use super::fate::{self, Event, Fate};
+use super::gates::Doom;
+use crate::keys::{self, key};
+use crate::model::{Entry, Lane, Seq, Stage, TableId, Usage};
+use crate::view::Site;
+use crate::{Fault, codec};
+
+impl Step<'_, '_> {
+    /// Lets an event happen to an entry. `detail` goes with it if it becomes an exception.
+    pub(super) fn befall(&mut self, entry: &Entry, event: Event, detail: Option<&str>) -> Result<(), Fault> {
+        let Some(site) = self.view.site(entry.lane)? else { return self.retire(entry) };
+        let doom = match fate::fate(entry, event, &site.queue, &self.view.meta) {
+            Fate::Stays { status, attempts } => {
+                self.shift(&site, Some(entry), Entry { attempts, ..entry.with(status) });
+                return Ok(());
+            }
+            Fate::Gone => return self.retire(entry),
+            Fate::Discarded => {
+                self.retire(entry)?;
+                Doom::Discard
+            }
+            Fate::Excepted { reason, attempts } => {
+                self.except(&site, entry, attempts, reason, detail)?;
+                Doom::Except(reason, detail.map(str::to_owned))
+            }
+        };
+        if let Some(gate) = entry.gate.filter(|_| entry.group().is_some()) {
+            self.gates.insert((entry.lane, gate.id), Some(doom));
+        }
+        Ok(())
+    }
+
+    /// Replaces `old`, if there is one, with `new`, which is in `site`, and returns that as it is stored.
+    pub(super) fn shift(&mut self, site: &Site, old: Option<&Entry>, mut new: Entry) -> Entry {
+        old.into_iter().for_each(|old| self.unfile(old));
+        new.due = fate::due(&new, &site.queue);
+        self.insert(keys::entry(&new), codec::encode(&new));
+        keys::derived(&new, |key, holds| self.insert(key, holds.value(&new)));
+        self.count(&new, 1);
+        if let Some(due) = new.due {
+            self.effects.falls_due(due);
+        }
+        if matches!(new.stage(), Stage::Ready | Stage::Parked) {
+            self.effects.arrived(&site.label, &new);
+        }
+        new
+    }
+
+    /// Deletes an entry, and its message if that has no other.
+    pub(super) fn retire(&mut self, entry: &Entry) -> Result<(), Fault> {
+        self.unfile(entry);
+        let table = match self.view.site(entry.lane)? {
+            Some(site) => site.table.id,
+            None => self.view.sure_row::<Lane>(&key!(Lane, entry.lane))?.table,
+        };
+        self.recount(entry.message, table, None)
+    }
+
+    /// Notes in a message's row that one of its entries has left a table, for another or for good.
+    pub(super) fn recount(&mut self, seq: Seq, from: TableId, to: Option<TableId>) -> Result<(), Fault> {
+        if to == Some(from) {
+            return Ok(());
+        }
+        let (mut message, inline) = self.view.message(seq)?;
+        let was_at_home = message.entries_at_home > 0;
+        message.entries -= u32::from(to.is_none());
+        message.entries_at_home += u32::from(to == Some(message.table));
+        message.entries_at_home -= u32::from(from == message.table);
+        let change = i64::from(message.entries_at_home > 0) - i64::from(was_at_home);
+        self.charge(message.table, change, message.payload_bytes);
+        if message.entries > 0 {
+            self.view.store.put(key!(Message, seq), codec::encode_with_tail(&message, &inline));
+        } else {
+            self.delete(key!(Message, seq));
+            if message.apart {
+                self.delete(key!(Content, seq));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn charge(&mut self, table: TableId, messages: i64, payload_bytes: u32) {
+        let usage = self.usage.entry(table).or_default();
+        usage.messages += messages;
+        usage.bytes += messages * i64::from(payload_bytes);
+    }
+
+    /// Brings gates and counts up to date with the shifts so far.
+    pub(super) fn settle(&mut self) -> Result<(), Fault> {
+        self.settle_gates()?;
+        for (lane, change) in mem::take(&mut self.tallies) {
+            self.settle_lane(lane, change)?;
+        }
+        for (table, change) in mem::take(&mut self.usage) {
+            // A dropped table's messages outlive it for as long as they take to delete.
+            let stored = self.view.row::<Usage>(&key!(Usage, table))?;
+            if let Some(usage) = stored.filter(|_| change != Usage::default()) {
+                let usage = Usage { messages: usage.messages + change.messages, bytes: usage.bytes + change.bytes };
+                self.put(key!(Usage, table), &usage);
+            }
+        }
+        Ok(())
+    }
+
+    fn unfile(&mut self, entry: &Entry) {
+        self.delete(keys::entry(entry));
+        keys::derived(entry, |key, _| self.delete(key));
+        self.count(entry, -1);
+    }
+
+    fn count(&mut self, entry: &Entry, change: i64) {
+        self.tallies.entry(entry.lane).or_default()[entry.stage()] += change;
+        if let Some(gate) = entry.live_gate() {
+            self.gates.entry((entry.lane, gate.id)).or_default();
+        }
+    }
+}

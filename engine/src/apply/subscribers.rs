@@ -1,0 +1,54 @@
+//! Adding and removing subscribers.
+
+use keelq_api::{Code, Consumer, Name, limits};
+
+use super::Step;
+use crate::Outcome;
+use crate::error::Result;
+use crate::keys::key;
+use crate::model::{Lane, Queue, Subscription, Terms};
+use crate::pick::check_multi_consumer;
+
+impl Step<'_, '_> {
+    pub(super) fn subscribe(&mut self, queue: &Name, mut terms: Terms) -> Result<Outcome> {
+        let mut queue = self.queue_with_subscribers(queue)?;
+        let lane = self.lane_for(&queue, Some(&terms.agent.name))?.lane.clone();
+        let created = !lane.subscribed;
+        if created {
+            if queue.subscribers as usize >= limits::CONSUMERS {
+                let (name, limit) = (&queue.name, limits::CONSUMERS);
+                let detail = format!("queue \"{name}\" is at the limit of {limit} subscribers; remove one");
+                return Err(Code::TooLarge.because(detail).into());
+            }
+            queue.subscribers += 1;
+            self.save_lane(&Lane { consumer: Some(terms.agent.name.clone()), subscribed: true, ..lane });
+        } else if let Some(name) = lane.consumer {
+            terms.agent.name = name;
+        }
+        self.put(key!(Subscription, queue.id, terms.agent.name), &Subscription { lane: lane.id, terms: terms.clone() });
+        self.save_queue(&queue);
+        Ok(Outcome::Subscriber { terms, tally: self.view.lane_tally(lane.id)?, created })
+    }
+
+    pub(super) fn unsubscribe(&mut self, queue: &Name, name: &Consumer) -> Result<Outcome> {
+        let mut queue = self.queue_with_subscribers(queue)?;
+        let key = key!(Subscription, queue.id, name);
+        let Some(subscription) = self.view.row::<Subscription>(&key)? else {
+            let detail =
+                format!("queue \"{0}\" has no subscriber \"{name}\"; see: keelq subscriber list {0}", queue.name);
+            return Err(Code::SubscriberNotFound.because(detail).into());
+        };
+        self.delete(key);
+        self.close_lane(subscription.lane)?;
+        queue.subscribers -= 1;
+        self.save_queue(&queue);
+        Ok(Outcome::Done)
+    }
+
+    /// The queue, at its next edition.
+    fn queue_with_subscribers(&mut self, name: &Name) -> Result<Queue> {
+        let queue = self.view.queue_named(name)?;
+        check_multi_consumer(&queue)?;
+        Ok(Queue { edition: queue.edition + 1, ..Queue::clone(&queue) })
+    }
+}

@@ -1,0 +1,45 @@
+//! Purge and redrive, a slice at a time. The entries were chosen before the log.
+
+use super::Step;
+use crate::command::Sweep;
+use crate::error::Result;
+use crate::model::{Entry, Stage};
+use crate::outcome::Progress;
+use crate::view::Site;
+use crate::{Fault, Outcome};
+
+impl Step<'_, '_> {
+    pub(super) fn sweep(&mut self, sweep: &Sweep, so_far: Option<Progress>) -> Result<Outcome> {
+        let horizon = sweep.horizon.unwrap_or(self.now);
+        let mut progress = so_far.unwrap_or(Progress { horizon, count: 0, done: false });
+        for (mark, was_processed) in &sweep.marks {
+            let Some(site) = self.view.site(mark.lane)? else { continue };
+            let Some(entry) = self.view.entry_at(mark.lane, &mark.place)? else { continue };
+            let is_unchanged = entry.attempts == mark.attempts && (entry.stage() == Stage::Processed) == *was_processed;
+            if !is_unchanged || matches!(entry.stage(), Stage::Staged | Stage::Held) {
+                continue;
+            }
+            if sweep.redrive {
+                progress.count += u64::from(self.redrive(&site, &entry)?);
+            } else {
+                self.retire(&entry)?;
+                progress.count += 1;
+            }
+        }
+        Ok(Outcome::Swept(Progress { done: sweep.last, ..progress }))
+    }
+
+    /// Returns an entry to its queue and consumer, unless that queue is gone.
+    fn redrive(&mut self, site: &Site, entry: &Entry) -> Result<bool, Fault> {
+        let (queue, consumer, kept) = match &entry.exception {
+            Some(exception) if site.queue.is_exception || entry.stage() != Stage::Processed => {
+                (exception.queue, &exception.consumer, None)
+            }
+            kept => (site.queue.id, &site.lane.consumer, kept.clone()),
+        };
+        let Some(queue) = self.view.queue(queue)? else { return Ok(false) };
+        let target = self.lane_for(&queue, consumer.as_ref())?;
+        self.relocate(site, entry, &target, None, kept)?;
+        Ok(true)
+    }
+}

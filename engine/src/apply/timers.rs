@@ -1,0 +1,100 @@
+//! The time manager's side in the log: a tick acts on a slice of what has fallen due.
+
+use keelq_api::{TransactionState, limits};
+
+use super::Step;
+use super::fate::{self, Event};
+use crate::error::Result;
+use crate::keys::{self, Clock, Family, key};
+use crate::model::{Entry, GateId, LaneId, Span, Stage, Status, Time, Txn};
+use crate::store::Key;
+use crate::view::View;
+use crate::{Fault, Outcome};
+
+/// Rows that a tick may write for each clock, so that none starves another, or the calls between ticks.
+const SLICE_WRITES: usize = 4_000;
+/// How long a new leader keeps holds from lapsing, since their holders could not reach it.
+const GRACE: Span = Span::seconds(3);
+
+/// Notes that a new leader has taken over.
+pub fn inaugurate(view: &mut View, term: u64) -> Result<(), Fault> {
+    let now = view.meta.now;
+    view.meta.term = term;
+    if view.first_due(Clock::Hold)?.is_some() {
+        view.meta.grace_until = now + GRACE;
+    }
+    // Callers may have been repeating a key all through the outage.
+    view.meta.forget_at = view.meta.forget_at.map(|_| now + limits::MEMORY.into());
+    Ok(())
+}
+
+impl Step<'_, '_> {
+    pub(super) fn switch_timers(&mut self, running: bool) -> Outcome {
+        self.writes += 1;
+        self.view.meta.timers_stopped = !running;
+        self.effects.falls_due(self.now);
+        Outcome::TimeManager { running }
+    }
+
+    pub(super) fn tick(&mut self) -> Result<Outcome> {
+        self.forget_old_memos();
+        for clock in Clock::ALL {
+            let limit = self.writes + SLICE_WRITES;
+            while self.writes < limit {
+                let Some((_, key, value)) = self.view.first_due(clock)?.filter(|due| due.0 <= self.now) else { break };
+                self.act_on(key, &value)?;
+                // The rest of a group follows at once, before any of it can fall due in another way.
+                self.settle_gates()?;
+            }
+        }
+        Ok(Outcome::Done)
+    }
+
+    fn act_on(&mut self, due: Key, value: &[u8]) -> Result<(), Fault> {
+        const ENTRY: u8 = Family::Entry as u8;
+        const TXN: u8 = Family::Txn as u8;
+        const LANE: u8 = Family::Lane as u8;
+        const DEDUP: u8 = Family::Dedup as u8;
+        let (time, subject) = keys::parse_due(&due)?;
+        match subject.first() {
+            Some(&ENTRY) => {
+                let entry = self.view.entry(subject)?.ok_or_else(|| Fault::missing(subject))?;
+                self.entry_falls_due(&entry, time)
+            }
+            Some(&TXN) => {
+                let txn: Txn = self.view.sure_row(subject)?;
+                self.undo(&txn, TransactionState::TimedOut, self.blame(time, "the transaction timed out"))
+            }
+            Some(&LANE) => self.do_chore(LaneId(keys::number(subject, 1)?.0), value),
+            Some(&DEDUP) => {
+                self.delete(Key::from_slice(subject));
+                self.delete(due);
+                Ok(())
+            }
+            _ => Err(Fault::Damaged(format!("nothing can fall due under {due:?}"))),
+        }
+    }
+
+    fn entry_falls_due(&mut self, entry: &Entry, time: Time) -> Result<(), Fault> {
+        if entry.stage() == Stage::Held {
+            let failure = self.blame(time, "the lease ran out");
+            let event = if failure.is_some() { Event::Failed { delay: None } } else { Event::Released { delay: None } };
+            return self.befall(entry, event, failure);
+        }
+        if let (Some(group), Stage::Waiting) = (entry.group(), entry.stage())
+            && let Some(site) = self.view.site(entry.lane)?
+            && fate::is_overdue(entry, &site.queue, &self.view.meta)
+            && !self.view.scan(&key!(Gate, entry.lane, GateId::Group(group), Stage::Held), &[], 1)?.is_empty()
+        {
+            // No member expires while its group is held. Parked, it expires when the group shows again.
+            self.shift(&site, Some(entry), entry.with(Status::Parked));
+            return Ok(());
+        }
+        self.befall(entry, Event::Due, None)
+    }
+
+    /// A hold that fell due while the cluster was away is not its message's fault.
+    fn blame(&self, deadline: Time, failure: &'static str) -> Option<&'static str> {
+        (deadline > self.view.meta.grace_until).then_some(failure)
+    }
+}

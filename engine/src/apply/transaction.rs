@@ -1,0 +1,171 @@
+//! Transactions. They are replicated state, so they carry on under the next leader.
+
+use bytes::Bytes;
+use keelq_api::{Code, TransactionState, limits};
+
+use super::Step;
+use super::fate::{self, Event};
+use crate::command::Change;
+use crate::error::Result;
+use crate::keys::{Clock, key};
+use crate::model::{Entry, QueueId, Span, Status, Txn, Uid};
+use crate::outcome::{Memo, TxnSummary};
+use crate::store::Key;
+use crate::view::ended;
+use crate::{Fault, Outcome};
+
+const LOCK_ENDS: Event = Event::Released { delay: None };
+
+impl Step<'_, '_> {
+    pub(super) fn begin(&mut self, timeout: Span) -> Outcome {
+        let (id, owner, began) = (self.new_id(), self.user.clone(), self.now);
+        let (entries, bytes, changes, queues, building, reading) = Default::default();
+        let deadline = began + timeout;
+        let txn = Txn { id, owner, began, timeout, deadline, entries, bytes, changes, queues, building, reading };
+        self.save_txn(&txn);
+        Outcome::Open(TxnSummary::from(&txn))
+    }
+
+    pub(super) fn prolong(&mut self, id: Uid, timeout: Option<Span>) -> Result<Outcome> {
+        let mut txn = self.view.open_txn(id)?;
+        txn.timeout = timeout.unwrap_or(txn.timeout);
+        self.renew(&mut txn)?;
+        Ok(Outcome::Open(TxnSummary::from(&txn)))
+    }
+
+    /// Notes that the transaction has something in a queue.
+    pub(super) fn touch(&mut self, txn: &mut Txn, queue: QueueId) {
+        if txn.queues.insert(queue) {
+            self.put(key!(QueueTxn, queue, txn.id), &txn.id);
+        }
+    }
+
+    /// Saves a transaction that has changed, if it is within its limits, and starts its timeout again.
+    pub(super) fn renew(&mut self, txn: &mut Txn) -> Result<()> {
+        for (used, limit, unit) in [
+            (txn.entries, limits::ENTRIES, "entries"),
+            (txn.bytes, limits::TRANSACTION_BYTES, "bytes"),
+            (txn.changes, limits::STAGED_CHANGES, "staged changes"),
+        ] {
+            if used > limit as u64 {
+                let detail = format!("transaction {} would pass the limit of {limit} {unit}; commit it first", txn.id);
+                return Err(Code::TooLarge.because(detail).into());
+            }
+        }
+        self.delete(due(txn));
+        txn.deadline = self.now + txn.timeout;
+        self.save_txn(txn);
+        Ok(())
+    }
+
+    fn save_txn(&mut self, txn: &Txn) {
+        self.insert(due(txn), Bytes::new());
+        self.put(key!(Txn, txn.id), txn);
+        self.effects.falls_due(txn.deadline);
+        self.effects.transactions.insert(txn.id.into());
+    }
+
+    pub(super) fn stage_change(&mut self, id: Uid, change: &Change) -> Result<Outcome> {
+        let mut txn = self.view.open_txn(id)?;
+        self.put(key!(Change, id, txn.changes), change);
+        txn.changes += 1;
+        self.renew(&mut txn)?;
+        Ok(Outcome::Staged { txn: id })
+    }
+
+    pub(super) fn commit_with(&mut self, id: Uid, change: Change) -> Result<Outcome> {
+        self.view.open_txn(id)?;
+        self.commit(id)?;
+        self.change(change)
+    }
+
+    pub(super) fn commit(&mut self, id: Uid) -> Result<Outcome> {
+        let state = TransactionState::Committed;
+        if let Some(txn) = self.open_unless(id, state)? {
+            let changes: Vec<Change> = self.view.rows(&key!(Change, id), &[], usize::MAX)?;
+            for entry in self.end(&txn, state)? {
+                self.commit_entry(&entry)?;
+            }
+            for (index, change) in changes.into_iter().enumerate() {
+                self.change(change).map_err(|error| error.at(format_args!("staged change {index}")))?;
+            }
+        }
+        Ok(Outcome::Ended { txn: id, state })
+    }
+
+    fn commit_entry(&mut self, entry: &Entry) -> Result<(), Fault> {
+        if entry.claim().is_some_and(|claim| claim.removes) {
+            return self.befall(entry, Event::Consumed, None);
+        }
+        let Status::Staged { ready_at, .. } = entry.status else { return self.befall(entry, LOCK_ENDS, None) };
+        let Some(site) = self.view.site(entry.lane)? else { return self.retire(entry) };
+        let mut shown = Entry { arrived: self.now, ..entry.with(fate::offered(entry, ready_at, self.now)) };
+        if let Some(place) = entry.place.committed(&site.table, self.now) {
+            (shown.place, shown.moved) = (place, true);
+        }
+        self.shift(&site, Some(entry), shown);
+        Ok(())
+    }
+
+    pub(super) fn rollback(&mut self, id: Uid) -> Result<Outcome> {
+        let state = TransactionState::RolledBack;
+        if let Some(txn) = self.open_unless(id, state)? {
+            self.undo(&txn, state, Some("the transaction was rolled back"))?;
+        }
+        Ok(Outcome::Ended { txn: id, state })
+    }
+
+    /// Rolls back the transactions that touched a queue, through no fault of their messages.
+    pub(super) fn abort_transactions_on(&mut self, queue: QueueId) -> Result<(), Fault> {
+        for id in self.view.rows::<Uid>(&key!(QueueTxn, queue), &[], usize::MAX)? {
+            let txn = self.view.sure_row(&key!(Txn, id))?;
+            self.undo(&txn, TransactionState::RolledBack, None)?;
+        }
+        Ok(())
+    }
+
+    /// Ends a transaction without its effects. What it removed spends an attempt if there is a `failure`.
+    pub(super) fn undo(&mut self, txn: &Txn, state: TransactionState, failure: Option<&str>) -> Result<(), Fault> {
+        for entry in self.end(txn, state)? {
+            match entry.status {
+                Status::Claimed { claim, .. } if claim.removes && failure.is_some() => {
+                    self.befall(&entry, Event::Failed { delay: None }, failure)?;
+                }
+                Status::Claimed { .. } => self.befall(&entry, LOCK_ENDS, None)?,
+                _ => self.retire(&entry)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// The open transaction, or `None` if it has already ended in the way that is asked for.
+    fn open_unless(&mut self, id: Uid, wanted: TransactionState) -> Result<Option<Txn>> {
+        match self.view.txn(id)? {
+            Ok(txn) => Ok(Some(txn)),
+            Err(state) if state == wanted => Ok(None),
+            Err(state) => Err(ended(id, state).into()),
+        }
+    }
+
+    /// Deletes a transaction's own rows, and returns its entries for the caller to decide.
+    fn end(&mut self, txn: &Txn, state: TransactionState) -> Result<Vec<Entry>, Fault> {
+        self.delete(key!(Txn, txn.id));
+        self.delete(due(txn));
+        txn.queues.iter().for_each(|queue| self.delete(key!(QueueTxn, queue, txn.id)));
+        (0..txn.changes).for_each(|index| self.delete(key!(Change, txn.id, index)));
+        self.remember(txn.id.0, &Memo::Ended(state));
+        self.effects.transactions.insert(txn.id.into());
+        self.view.indexed(&key!(Item, txn.id), &[], usize::MAX)
+    }
+}
+
+fn due(txn: &Txn) -> Key {
+    key!(Due, Clock::Hold, txn.deadline, key!(Txn, txn.id))
+}
+
+impl From<&Txn> for TxnSummary {
+    fn from(txn: &Txn) -> Self {
+        let Txn { id, began, timeout, deadline, entries, .. } = *txn;
+        TxnSummary { id, owner: txn.owner.clone(), began, timeout, deadline, entries }
+    }
+}

@@ -1,0 +1,280 @@
+//! What goes into the log. It is part of the stored format: see [`crate::codec`].
+
+use std::hash::Hasher;
+use std::io::{BufWriter, Write};
+
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use bytes::Bytes;
+use keelq_api::{Consumer, Name, Navigation};
+use serde::{Deserialize, Serialize};
+use siphasher::sip::SipHasher24;
+
+use crate::model::{Digest, Entry, LaneId, Place, QueueId, Setting, Span, Status, TableSetting, Terms, Time, Uid};
+
+/// One log entry: the commands that were waiting, and all that makes applying them deterministic.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Batch {
+    /// The leader's cluster time.
+    pub time: Time,
+    /// A secret from which ids and receipts are derived.
+    pub seed: [u8; 16],
+    /// Each is an encoded [`Command`], so that callers encode side by side and the sequencer only copies.
+    pub commands: Vec<Bytes>,
+}
+
+/// One call. It happens whole or not at all.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Command {
+    pub user: String,
+    pub key: Option<CallKey>,
+    pub op: Op,
+}
+
+/// An idempotency key, and the request that it came with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CallKey {
+    pub key: Digest,
+    pub request: Digest,
+}
+
+impl CallKey {
+    /// `request` must tell this call from any other: the route as well as the body.
+    pub fn new(user: &str, key: &str, request: &impl Serialize) -> Self {
+        const TOTAL: &str = "requests are JSON, and a hasher takes any bytes";
+        let mut hasher = blake3::Hasher::new();
+        {
+            let mut buffered = BufWriter::with_capacity(16 << 10, &mut hasher);
+            serde_json::to_writer(&mut buffered, request).expect(TOTAL);
+            buffered.flush().expect(TOTAL);
+        }
+        CallKey { key: Digest::of(format!("{user}/{key}")), request: hasher.finalize().into() }
+    }
+}
+
+/// What a command does.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Op {
+    /// Acts on a slice of what has fallen due.
+    Tick,
+    /// Gives the reply that is remembered under the command's key.
+    Recall,
+    /// With a transaction, it commits that first, or with `stage` waits in it.
+    Change {
+        change: Change,
+        txn: Option<Uid>,
+        stage: bool,
+    },
+    /// Starts or stops the directions that are `true`.
+    Switch {
+        queue: Name,
+        on: bool,
+        enqueue: bool,
+        dequeue: bool,
+    },
+    TimeManager {
+        running: bool,
+    },
+    /// With a transaction, it is staged in that, unless it is `immediate`.
+    Enqueue {
+        parcel: Parcel,
+        txn: Option<Uid>,
+        immediate: bool,
+    },
+    Take(Take),
+    Settle {
+        receipts: Vec<Receipt>,
+        verdict: Verdict,
+    },
+    /// Gives leased messages to a transaction.
+    HandOver {
+        receipts: Vec<Receipt>,
+        txn: Uid,
+    },
+    /// Acks and enqueues together.
+    PassOn {
+        acks: Vec<Receipt>,
+        parcels: Vec<Parcel>,
+    },
+    Begin {
+        timeout: Span,
+    },
+    Prolong {
+        txn: Uid,
+        timeout: Option<Span>,
+    },
+    Commit {
+        txn: Uid,
+    },
+    Rollback {
+        txn: Uid,
+    },
+    Sweep(Sweep),
+}
+
+/// A change to the catalog.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Change {
+    CreateTable { name: Name, settings: Vec<TableSetting> },
+    AlterTable { name: Name, settings: Vec<TableSetting> },
+    DropTable { name: Name, force: bool },
+    CreateQueue(NewQueue),
+    AlterQueue { name: Name, settings: Vec<Setting> },
+    DropQueue { name: Name, force: bool },
+    Subscribe { queue: Name, terms: Terms },
+    Unsubscribe { queue: Name, name: Consumer },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NewQueue {
+    pub name: Name,
+    pub home: Home,
+    pub is_exception: Option<bool>,
+    pub start: bool,
+    pub settings: Vec<Setting>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Home {
+    Table(Name),
+    /// The short way: a new table of the queue's name.
+    Own(Vec<TableSetting>),
+}
+
+/// Messages for one queue, checked and routed by that queue as it was at `edition`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Parcel {
+    pub queue: QueueId,
+    pub edition: u64,
+    pub drafts: Vec<Draft>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Draft {
+    pub audience: Audience,
+    pub priority: i32,
+    pub delay: Option<Span>,
+    pub expiration: Option<Span>,
+    pub correlation: Option<Digest>,
+    pub ordering_key: Option<Digest>,
+    pub dedup: Option<Digest>,
+    pub jump: Option<Jump>,
+    pub payload_bytes: u32,
+    /// An encoded `Content`.
+    pub content: Bytes,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Audience {
+    Sole,
+    Subscribers(Vec<LaneId>),
+    Recipients(Vec<Consumer>),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Jump {
+    Top,
+    Before(Uid),
+}
+
+/// A dequeue that removes or locks.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Take {
+    pub queue: Name,
+    pub consumer: Option<Consumer>,
+    pub txn: Option<Uid>,
+    pub grip: Grip,
+    pub choice: Choice,
+    pub navigation: Navigation,
+    /// Where to start to look.
+    pub from: Place,
+    pub max: u32,
+    pub per_key: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Grip {
+    /// For this long, or else the queue's `lease`.
+    Lease(Option<Span>),
+    Immediate,
+    Remove,
+    Lock,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Choice {
+    Any,
+    Id(Uid),
+    Correlation(Digest),
+    /// What a scan found before the log.
+    Among(Vec<Mark>),
+}
+
+/// An entry that met a condition. It still does if `attempts`, which alone can change, has not.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Mark {
+    pub lane: LaneId,
+    pub place: Place,
+    pub attempts: u32,
+}
+
+impl From<&Entry> for Mark {
+    fn from(entry: &Entry) -> Self {
+        Mark { lane: entry.lane, place: entry.place.clone(), attempts: entry.attempts }
+    }
+}
+
+/// What a lease's holder says of it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Verdict {
+    Ack,
+
+    Retry { delay: Option<Span>, reason: Option<String> },
+    Release { delay: Option<Span>, reason: Option<String> },
+    Reject { reason: Option<String> },
+    Extend(Option<Span>),
+}
+
+/// One slice of a purge or a redrive. The first has no horizon and no marks.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sweep {
+    pub redrive: bool,
+    /// When the first slice was applied.
+    pub horizon: Option<Time>,
+    /// Each with whether the entry was processed when it was chosen.
+    pub marks: Vec<(Mark, bool)>,
+    pub last: bool,
+}
+
+/// Names one lease: where the entry is, and a proof that comes from the secret in it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Receipt {
+    pub lane: LaneId,
+    pub proof: u64,
+    pub place: Place,
+}
+
+impl Receipt {
+    /// The receipt of an entry, if it is leased.
+    pub fn of(entry: &Entry) -> Option<Receipt> {
+        let Status::Leased { token, .. } = entry.status else { return None };
+        // One call's entries share a token. Hashing keeps one receipt from giving the others away.
+        let mut hasher = SipHasher24::new_with_keys(token.0, entry.lane.0);
+        hasher.write(entry.place.as_bytes());
+        Some(Receipt { lane: entry.lane, proof: hasher.finish(), place: entry.place.clone() })
+    }
+
+    pub fn to_text(&self) -> String {
+        let bytes = [&self.lane.0.to_be_bytes(), &self.proof.to_be_bytes(), self.place.as_bytes()].concat();
+        BASE64_URL_SAFE_NO_PAD.encode(bytes)
+    }
+
+    pub fn from_text(text: &str) -> Option<Receipt> {
+        const LONGEST: usize = 1_024;
+        let bytes = BASE64_URL_SAFE_NO_PAD.decode(Some(text).filter(|text| text.len() <= LONGEST)?).ok()?;
+        let (lane, rest) = bytes.split_first_chunk()?;
+        let (proof, place) = rest.split_first_chunk()?;
+        let (lane, proof) = (LaneId(u64::from_be_bytes(*lane)), u64::from_be_bytes(*proof));
+        Some(Receipt { lane, proof, place: Place::from_bytes(place) })
+    }
+}

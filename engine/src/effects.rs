@@ -1,0 +1,62 @@
+//! What applying a batch asks of the world outside. None of it is state, and a needless wake-up is harmless.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use keelq_api::Uuid;
+
+use crate::model::{Digest, Entry, LaneId, Place, Time};
+use crate::outcome::Label;
+
+/// Whom to wake, and what to log.
+#[derive(Debug, Default)]
+pub struct Effects {
+    arrivals: BTreeMap<LaneId, Arrival>,
+    /// The folded names of queues that were stopped or dropped.
+    pub closed: BTreeSet<String>,
+    /// Transactions that changed or ended.
+    pub transactions: BTreeSet<Uuid>,
+    /// Idempotency keys under which a dequeue has taken something.
+    pub keys: Vec<Digest>,
+    /// The earliest time at which something new falls due.
+    pub due: Option<Time>,
+    pub warnings: BTreeSet<String>,
+}
+
+/// Messages that became ready in one lane.
+#[derive(Debug, Default)]
+pub struct Arrival {
+    /// Folded, as are the consumers.
+    pub queue: String,
+    /// The `consumer` values that find them. In an exception queue there may be several.
+    pub consumers: BTreeSet<Option<String>>,
+    /// None of them is ahead of this.
+    pub from: Place,
+    pub correlations: BTreeSet<Digest>,
+}
+
+impl Effects {
+    /// The lanes in which something became ready.
+    pub fn arrivals(&self) -> impl Iterator<Item = &Arrival> {
+        self.arrivals.values()
+    }
+
+    pub(crate) fn arrived(&mut self, label: &Label, entry: &Entry) {
+        let arrival = self.arrivals.entry(entry.lane).or_insert_with(|| Arrival {
+            queue: label.queue.folded(),
+            consumers: [label.consumer.as_ref().map(|name| name.folded())].into(),
+            from: entry.place.clone(),
+            correlations: BTreeSet::new(),
+        });
+        if entry.place < arrival.from {
+            arrival.from = entry.place.clone();
+        }
+        arrival.correlations.extend(entry.correlation);
+        if let Some(consumer) = entry.failed_consumer().filter(|_| label.is_exception) {
+            arrival.consumers.insert(Some(consumer.folded()));
+        }
+    }
+
+    pub(crate) fn falls_due(&mut self, time: Time) {
+        self.due = Some(self.due.map_or(time, |due| due.min(time)));
+    }
+}

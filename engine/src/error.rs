@@ -1,0 +1,44 @@
+//! The two ways in which a call can fail.
+
+use keelq_api::Problem;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call did not succeed.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The caller is told, and nothing changes.
+    #[error(transparent)]
+    Refused(#[from] Problem),
+    /// The node must stop.
+    #[error(transparent)]
+    Fault(#[from] Fault),
+}
+
+impl Error {
+    /// Says which part of the request a refusal is about.
+    pub(crate) fn at(self, part: impl std::fmt::Display) -> Self {
+        match self {
+            Error::Refused(problem) => problem.at(part).into(),
+            fault => fault,
+        }
+    }
+}
+
+/// A failure of the store.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Fault {
+    /// What was read is not what was written.
+    #[error("stored data is damaged: {0}")]
+    Damaged(String),
+    /// The disk refused a read or a write.
+    #[error("storage failed: {0}")]
+    Io(String),
+}
+
+impl Fault {
+    /// A row that another row refers to is not there.
+    pub(crate) fn missing(what: impl std::fmt::Debug) -> Self {
+        Fault::Damaged(format!("{what:?} is missing"))
+    }
+}

@@ -1,0 +1,215 @@
+//! Every key of the state. A key is its family's byte and then its parts, numbers big-endian.
+
+use std::ops::Range;
+
+use crate::Fault;
+use crate::model::{Digest, Entry, GateId, LaneId, Place, QueueId, Seq, Stage, TableId, Time, Uid};
+use crate::store::Key;
+
+/// The first byte of a key, with what follows it and what the row holds.
+///
+/// A *derived* row can be recomputed from the others, which is what the audit does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Family {
+    /// Nothing: `Meta`.
+    Meta = 0x01,
+    /// Table id: `Table`.
+    Table = 0x10,
+    /// Folded name: table id. Derived.
+    TableName = 0x11,
+    /// Table id: the text of its schema.
+    Schema = 0x12,
+    /// Table id: `Usage`. Derived.
+    Usage = 0x13,
+    /// Table id, folded queue name: queue id. Derived.
+    TableQueue = 0x14,
+    /// Queue id: `Queue`.
+    Queue = 0x20,
+    /// Folded name: queue id. Derived.
+    QueueName = 0x21,
+    /// Queue id: the `Tally` of its open lanes. Derived.
+    QueueTally = 0x22,
+    /// Queue id, folded consumer name: `Subscription`.
+    Subscription = 0x23,
+    /// Queue id, folded consumer name (empty for a sole lane): id of an open lane. Derived.
+    LaneName = 0x24,
+    /// Queue id, digest of a `dedup_id`: `Dedup`.
+    Dedup = 0x25,
+    /// Queue id, transaction id: nothing. Derived.
+    QueueTxn = 0x26,
+    /// Lane id: `Lane`.
+    Lane = 0x30,
+    /// Lane id: `Tally`. Derived.
+    LaneTally = 0x31,
+    /// Lane id, stage, place: `Entry`.
+    Entry = 0x32,
+    /// Lane id, digest of a correlation, stage, place: an entry's key. Derived.
+    Correlation = 0x33,
+    /// Lane id, gate id, stage, arrival, turn: an entry's key. Derived.
+    Gate = 0x34,
+    /// Lane id, message number, place: the key of an entry that has left its first place. Derived.
+    Moved = 0x35,
+    /// Message number: `Message`, then small content.
+    Message = 0x40,
+    /// Message number: large content.
+    Content = 0x41,
+    /// Transaction id: `Txn`.
+    Txn = 0x50,
+    /// Transaction id, whether it is on offer, lane id, place: an entry's key. Derived.
+    Item = 0x51,
+    /// Transaction id, number: a staged `Change`.
+    Change = 0x52,
+    /// Clock, time, the key of the row that falls due: nothing. Derived, but for the chores on lanes.
+    Due = 0x60,
+    /// Generation, digest of an idempotency key or a transaction id: `Memo`.
+    Memo = 0x70,
+}
+
+/// Which rules decide when a due is acted on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Clock {
+    /// Leases and transactions. They wait for the end of a new leader's grace.
+    Hold,
+    /// Delays, expiration and retention. They stop with the time manager.
+    Timer,
+    /// Housekeeping that users do not see.
+    Chore,
+}
+
+impl Clock {
+    pub const ALL: [Clock; 3] = [Clock::Hold, Clock::Timer, Clock::Chore];
+}
+
+/// Something that can be part of a key.
+pub trait Part {
+    fn append_to(&self, key: &mut Key);
+}
+
+macro_rules! parts {
+    ($($type:ty: |$value:ident| $bytes:expr;)+) => {$(
+        impl Part for $type {
+            fn append_to(&self, key: &mut Key) {
+                let $value = self;
+                key.extend_from_slice(AsRef::<[u8]>::as_ref(&$bytes));
+            }
+        }
+    )+};
+}
+
+parts! {
+    Family: |family| [*family as u8];
+    Clock: |clock| [*clock as u8];
+    Stage: |stage| [*stage as u8];
+    bool: |flag| [u8::from(*flag)];
+    u64: |number| number.to_be_bytes();
+    TableId: |id| id.0.to_be_bytes();
+    QueueId: |id| id.0.to_be_bytes();
+    LaneId: |id| id.0.to_be_bytes();
+    Seq: |seq| seq.0.to_be_bytes();
+    Time: |time| time.0.to_be_bytes();
+    Uid: |id| id.0;
+    Digest: |digest| digest.0;
+    GateId: |id| match *id { GateId::Key(Digest(bytes)) | GateId::Group(Uid(bytes)) => bytes };
+    Place: |place| place.as_bytes();
+    String: |text| text;
+    Key: |key| key;
+    keelq_api::Name: |name| name.folded();
+    keelq_api::Consumer: |name| name.folded();
+}
+
+impl<P: Part> Part for Option<P> {
+    fn append_to(&self, key: &mut Key) {
+        self.iter().for_each(|part| part.append_to(key));
+    }
+}
+
+impl<P: Part> Part for &P {
+    fn append_to(&self, key: &mut Key) {
+        (*self).append_to(key);
+    }
+}
+
+/// Builds a key, or a prefix of keys: `key!(Entry, lane, stage)`.
+macro_rules! key {
+    ($family:ident $(, $part:expr)*) => {{
+        let mut key = $crate::store::Key::new();
+        $crate::keys::Part::append_to(&$crate::keys::Family::$family, &mut key);
+        $($crate::keys::Part::append_to(&$part, &mut key);)*
+        key
+    }};
+}
+
+pub(crate) use key;
+
+/// The keys that start with `prefix`, from those that go on with `from`.
+pub fn under(prefix: &[u8], from: &[u8]) -> Range<Key> {
+    let (mut start, mut end) = (Key::from_slice(prefix), Key::from_slice(prefix));
+    start.extend_from_slice(from);
+    // No family is 0xff, so there is always a byte to raise.
+    while let Some(last) = end.pop() {
+        if last != u8::MAX {
+            end.push(last + 1);
+            break;
+        }
+    }
+    start..end
+}
+
+pub fn entry(entry: &Entry) -> Key {
+    key!(Entry, entry.lane, entry.stage(), entry.place)
+}
+
+/// The lane and the place in an entry's key.
+pub fn parse_entry(key: &[u8]) -> Result<(LaneId, Place), Fault> {
+    let (lane, rest) = number(key, 1)?;
+    Ok((LaneId(lane), Place::from_bytes(rest.get(1..).unwrap_or_default())))
+}
+
+/// The time and the subject's key in a due's key.
+pub fn parse_due(key: &[u8]) -> Result<(Time, &[u8]), Fault> {
+    number(key, 2).map(|(time, subject)| (Time(time), subject))
+}
+
+/// The number at `offset`, and what follows it.
+pub fn number(key: &[u8], offset: usize) -> Result<(u64, &[u8]), Fault> {
+    let parts = key.get(offset..).and_then(<[u8]>::split_first_chunk);
+    let (number, rest) = parts.ok_or_else(|| Fault::Damaged(format!("the key {key:?} is too short")))?;
+    Ok((u64::from_be_bytes(*number), rest))
+}
+
+/// Calls `each` with every derived key of an entry. A due holds nothing; the rest hold the entry's key.
+pub fn derived(entry: &Entry, mut each: impl FnMut(Key, Holds)) {
+    let (lane, stage, place) = (entry.lane, entry.stage(), &entry.place);
+    if let Some(due) = entry.due {
+        let clock = if stage == Stage::Held { Clock::Hold } else { Clock::Timer };
+        each(key!(Due, clock, due, self::entry(entry)), Holds::Nothing);
+    }
+    if let Some(correlation) = entry.correlation {
+        each(key!(Correlation, lane, correlation, stage, place), Holds::EntryKey);
+    }
+    if let Some(gate) = entry.live_gate() {
+        each(key!(Gate, lane, gate.id, stage, entry.arrived, gate.turn), Holds::EntryKey);
+    }
+    if entry.moved {
+        each(key!(Moved, lane, entry.message, place), Holds::EntryKey);
+    }
+    if let Some(txn) = entry.txn() {
+        each(key!(Item, txn, entry.is_on_offer(), lane, place), Holds::EntryKey);
+    }
+}
+
+/// The value of a derived key.
+pub enum Holds {
+    Nothing,
+    EntryKey,
+}
+
+impl Holds {
+    pub fn value(self, entry: &Entry) -> bytes::Bytes {
+        match self {
+            Holds::Nothing => bytes::Bytes::new(),
+            Holds::EntryKey => bytes::Bytes::copy_from_slice(&self::entry(entry)),
+        }
+    }
+}

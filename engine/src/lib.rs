@@ -1,0 +1,40 @@
+//! The queue state machine: `(state, time, command) -> (writes, reply, effects)`.
+//!
+//! It is deterministic and synchronous, and has no clock, randomness or IO of its own, so replicas
+//! that apply one log are equal key for key. A refusal is a reply. Only a [`Fault`] of the store is
+//! an error.
+//!
+//! A **message** is what was sent. A **lane** is a queue and a consumer; a plain queue has one. An
+//! **entry** is one message in one lane, filed by its **stage** and its **place** in the order. A
+//! **gate** is an ordering key or a group: it shows at most one entry as ready and parks the rest. A
+//! **due** is anything that happens later. A **memo** is a remembered reply.
+//!
+//! A call goes through three parts:
+//!
+//! 1. [`query`] turns a request into an [`Op`], before the log. All that scans, or that depends on a
+//!    library's version, happens there.
+//! 2. [`apply()`] carries the op out on every replica, in bounded work.
+//! 3. [`render`] turns its [`Outcome`] into the API's reply.
+
+mod apply;
+pub mod audit;
+pub mod codec;
+mod command;
+mod condition;
+mod effects;
+mod error;
+mod keys;
+mod model;
+mod outcome;
+mod pick;
+pub mod query;
+pub mod render;
+pub mod store;
+mod view;
+
+pub use apply::apply;
+pub use command::{Batch, CallKey, Command, Op};
+pub use effects::{Arrival, Effects};
+pub use error::{Error, Fault};
+pub use model::{Digest, Place, Span, Time};
+pub use outcome::{Outcome, Reply};

@@ -1,0 +1,251 @@
+//! Tables, queues, lanes and subscriptions.
+
+use std::collections::BTreeMap;
+use std::ops::{Index, IndexMut};
+
+use keelq_api::{Consumer, Name, PayloadType, SortField, limits};
+use serde::{Deserialize, Serialize};
+
+use super::{Digest, LaneId, QueueId, Span, Stage, TableId};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Table {
+    pub id: TableId,
+    pub name: Name,
+    pub owner: String,
+    /// `<name>_e`, which lives as long as the table does.
+    pub exception_queue: QueueId,
+    pub payload_type: PayloadType,
+    /// The schema's text is in a row of its own, which few calls need.
+    pub schema: Option<Digest>,
+    pub sort_list: Vec<SortField>,
+    pub multiple_consumers: bool,
+    pub grouped: bool,
+    pub max_payload_bytes: u64,
+    pub max_messages: Option<u64>,
+    pub max_bytes: Option<u64>,
+    pub comment: Option<String>,
+}
+
+/// One field of a request about a table.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum TableSetting {
+    PayloadType(PayloadType),
+    /// The digest is of the schema's meaning, not its spelling.
+    Schema(Digest, String),
+    SortList(Vec<SortField>),
+    MultipleConsumers(bool),
+    Grouped(bool),
+    MaxPayloadBytes(u64),
+    MaxMessages(Option<u64>),
+    MaxBytes(Option<u64>),
+    Comment(Option<String>),
+}
+
+impl Table {
+    pub fn new(id: TableId, name: Name, owner: String, exception_queue: QueueId) -> Self {
+        Table {
+            id,
+            name,
+            owner,
+            exception_queue,
+            payload_type: PayloadType::Any,
+            schema: None,
+            sort_list: vec![SortField::Priority, SortField::EnqTime],
+            multiple_consumers: false,
+            grouped: false,
+            max_payload_bytes: limits::DEFAULT_PAYLOAD_BYTES as u64,
+            max_messages: None,
+            max_bytes: None,
+            comment: None,
+        }
+    }
+
+    pub fn with(mut self, settings: &[TableSetting]) -> Self {
+        for setting in settings.iter().cloned() {
+            match setting {
+                TableSetting::PayloadType(value) => self.payload_type = value,
+                TableSetting::Schema(digest, _) => self.schema = Some(digest),
+                TableSetting::SortList(value) => self.sort_list = value,
+                TableSetting::MultipleConsumers(value) => self.multiple_consumers = value,
+                TableSetting::Grouped(value) => self.grouped = value,
+                TableSetting::MaxPayloadBytes(value) => self.max_payload_bytes = value,
+                TableSetting::MaxMessages(value) => self.max_messages = value,
+                TableSetting::MaxBytes(value) => self.max_bytes = value,
+                TableSetting::Comment(value) => self.comment = value,
+            }
+        }
+        self
+    }
+}
+
+/// What counts against a table's quotas: each message once, while it has an entry in the table.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub messages: i64,
+    pub bytes: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Queue {
+    pub id: QueueId,
+    pub name: Name,
+    pub owner: String,
+    pub table: TableId,
+    /// It was made the short way, and takes its table along when it is dropped.
+    pub owns_table: bool,
+    pub is_exception: bool,
+    /// The only lane, unless the queue has several consumers.
+    pub sole_lane: Option<LaneId>,
+    pub enqueue_enabled: bool,
+    pub dequeue_enabled: bool,
+    pub subscribers: u32,
+    /// Rises when the subscribers change, so that apply can tell that an enqueue was routed too early.
+    pub edition: u64,
+    pub settings: Settings,
+}
+
+/// What can be altered in a queue.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    /// `None` is for ever, here and in `retention`.
+    pub max_retries: Option<u32>,
+    pub retry_delay: Span,
+    pub retry_backoff: f64,
+    pub max_retry_delay: Span,
+    pub retention: Option<Span>,
+    pub dedup_window: Span,
+    pub max_age: Option<Span>,
+    pub tags: BTreeMap<String, String>,
+    pub exception_queue: Option<Name>,
+    pub delay: Span,
+    pub lease: Span,
+    pub comment: Option<String>,
+}
+
+/// One field of a request about a queue.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Setting {
+    MaxRetries(Option<u32>),
+    RetryDelay(Span),
+    RetryBackoff(f64),
+    MaxRetryDelay(Span),
+    Retention(Option<Span>),
+    DedupWindow(Span),
+    MaxAge(Option<Span>),
+    Tags(BTreeMap<String, String>),
+    ExceptionQueue(Option<Name>),
+    Delay(Span),
+    Lease(Span),
+    Comment(Option<String>),
+}
+
+impl Default for Settings {
+    /// AQ's defaults.
+    fn default() -> Self {
+        Settings {
+            max_retries: Some(0),
+            retry_delay: Span(0),
+            retry_backoff: 1.0,
+            max_retry_delay: Span::seconds(3_600),
+            retention: Some(Span(0)),
+            dedup_window: Span::seconds(300),
+            max_age: None,
+            tags: BTreeMap::new(),
+            exception_queue: None,
+            delay: Span(0),
+            lease: Span::seconds(30),
+            comment: None,
+        }
+    }
+}
+
+impl Settings {
+    /// The defaults of a queue made the short way, which suit a work queue.
+    pub fn for_workers() -> Self {
+        Settings { max_retries: Some(10), retry_delay: Span::seconds(1), retry_backoff: 2.0, ..Self::default() }
+    }
+
+    pub fn with(mut self, settings: &[Setting]) -> Self {
+        for setting in settings.iter().cloned() {
+            match setting {
+                Setting::MaxRetries(value) => self.max_retries = value,
+                Setting::RetryDelay(value) => self.retry_delay = value,
+                Setting::RetryBackoff(value) => self.retry_backoff = value,
+                Setting::MaxRetryDelay(value) => self.max_retry_delay = value,
+                Setting::Retention(value) => self.retention = value,
+                Setting::DedupWindow(value) => self.dedup_window = value,
+                Setting::MaxAge(value) => self.max_age = value,
+                Setting::Tags(value) => self.tags = value,
+                Setting::ExceptionQueue(value) => self.exception_queue = value,
+                Setting::Delay(value) => self.delay = value,
+                Setting::Lease(value) => self.lease = value,
+                Setting::Comment(value) => self.comment = value,
+            }
+        }
+        self
+    }
+}
+
+/// A queue and a consumer. A mere recipient's lane exists only while it has entries.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lane {
+    pub id: LaneId,
+    pub queue: QueueId,
+    pub table: TableId,
+    pub consumer: Option<Consumer>,
+    pub subscribed: bool,
+    /// It was dropped or unsubscribed. Nobody sees its entries, and they are being deleted in slices.
+    pub closed: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Subscription {
+    pub lane: LaneId,
+    pub terms: Terms,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Terms {
+    pub agent: Agent,
+    pub rule: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Agent {
+    pub name: Consumer,
+    pub address: Option<String>,
+    pub protocol: Option<i64>,
+}
+
+/// Entries by stage, or a change in them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Tally([i64; Stage::ALL.len()]);
+
+impl Tally {
+    pub fn is_zero(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn plus(self, other: Tally) -> Tally {
+        Tally(std::array::from_fn(|index| self.0[index] + other.0[index]))
+    }
+
+    pub fn negated(self) -> Tally {
+        Tally(self.0.map(|count| -count))
+    }
+}
+
+impl Index<Stage> for Tally {
+    type Output = i64;
+
+    fn index(&self, stage: Stage) -> &i64 {
+        &self.0[stage as usize]
+    }
+}
+
+impl IndexMut<Stage> for Tally {
+    fn index_mut(&mut self, stage: Stage) -> &mut i64 {
+        &mut self.0[stage as usize]
+    }
+}

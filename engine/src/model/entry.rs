@@ -1,0 +1,182 @@
+//! One message in one lane.
+
+use keelq_api::{Consumer, Name, Reason};
+use serde::{Deserialize, Serialize};
+
+use super::{Digest, LaneId, Place, QueueId, Seq, Time, Uid};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    /// In the key, as is `place`.
+    #[serde(skip)]
+    pub lane: LaneId,
+    #[serde(skip)]
+    pub place: Place,
+    pub message: Seq,
+    pub status: Status,
+    pub attempts: u32,
+    pub deliveries: u32,
+    /// When it was enqueued or moved here. `max_age` counts from this.
+    pub born: Time,
+    /// When others could first see it here. A purge or redrive that began earlier leaves it alone.
+    pub arrived: Time,
+    pub expires: Option<Time>,
+    /// When the time manager next looks at it.
+    pub due: Option<Time>,
+    pub gate: Option<Gate>,
+    pub correlation: Option<Digest>,
+    /// Its place is not the one in its message's row, so it needs an index to be found by id.
+    pub moved: bool,
+    pub exception: Option<Box<Exception>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Status {
+    /// Enqueued in an open transaction, which may have dequeued it again.
+    Staged {
+        txn: Uid,
+        ready_at: Time,
+        claim: Option<Claim>,
+    },
+    Waiting {
+        until: Time,
+    },
+    /// Ready, as far as users can see, but behind its gate.
+    Parked,
+    Ready,
+    Leased {
+        token: Token,
+        until: Time,
+    },
+    Claimed {
+        txn: Uid,
+        claim: Claim,
+    },
+    /// Retained; for ever, with no time.
+    Processed {
+        until: Option<Time>,
+    },
+}
+
+/// A transaction's hold on an entry.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Claim {
+    pub token: Token,
+    /// Commit consumes it. Otherwise it is only locked.
+    pub removes: bool,
+}
+
+/// A secret that names the call that took an entry.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Token(pub u64);
+
+/// The part of a status that is in the entry's key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    Staged,
+    Waiting,
+    Parked,
+    Ready,
+    Held,
+    Processed,
+}
+
+impl Stage {
+    pub const ALL: [Stage; 6] =
+        [Stage::Staged, Stage::Waiting, Stage::Parked, Stage::Ready, Stage::Held, Stage::Processed];
+}
+
+/// An entry's membership of an ordering key or a group.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gate {
+    pub id: GateId,
+    /// Members go in the order of their arrival, then of this.
+    pub turn: Seq,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum GateId {
+    Key(Digest),
+    Group(Uid),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Exception {
+    pub reason: Reason,
+    /// A redrive goes by the id: a new queue of the same name is another queue.
+    pub queue: QueueId,
+    pub queue_name: Name,
+    pub consumer: Option<Consumer>,
+    pub time: Time,
+    pub detail: Option<String>,
+}
+
+impl Entry {
+    pub fn stage(&self) -> Stage {
+        match self.status {
+            Status::Staged { .. } => Stage::Staged,
+            Status::Waiting { .. } => Stage::Waiting,
+            Status::Parked => Stage::Parked,
+            Status::Ready => Stage::Ready,
+            Status::Leased { .. } | Status::Claimed { .. } => Stage::Held,
+            Status::Processed { .. } => Stage::Processed,
+        }
+    }
+
+    /// The transaction that staged it or holds it.
+    pub fn txn(&self) -> Option<Uid> {
+        match self.status {
+            Status::Staged { txn, .. } | Status::Claimed { txn, .. } => Some(txn),
+            _ => None,
+        }
+    }
+
+    pub fn claim(&self) -> Option<Claim> {
+        match self.status {
+            Status::Staged { claim, .. } => claim,
+            Status::Claimed { claim, .. } => Some(claim),
+            _ => None,
+        }
+    }
+
+    pub fn token(&self) -> Option<Token> {
+        match self.status {
+            Status::Leased { token, .. } => Some(token),
+            _ => self.claim().map(|claim| claim.token),
+        }
+    }
+
+    /// Whether its own transaction could still dequeue it.
+    pub fn is_on_offer(&self) -> bool {
+        match self.status {
+            Status::Staged { claim: None, .. } => self.gate.is_none(),
+            _ => self.claim().is_some_and(|claim| !claim.removes),
+        }
+    }
+
+    /// The gate that it stands in. Staged and processed entries stand in none.
+    pub fn live_gate(&self) -> Option<Gate> {
+        self.gate.filter(|_| !matches!(self.stage(), Stage::Staged | Stage::Processed))
+    }
+
+    /// Its position among the members of its gate.
+    pub fn turn(&self) -> (Time, Option<Seq>) {
+        (self.arrived, self.gate.map(|gate| gate.turn))
+    }
+
+    pub fn group(&self) -> Option<Uid> {
+        match self.gate?.id {
+            GateId::Group(group) => Some(group),
+            GateId::Key(_) => None,
+        }
+    }
+
+    /// The consumer that it failed for, if it is an exception.
+    pub fn failed_consumer(&self) -> Option<&Consumer> {
+        self.exception.as_ref()?.consumer.as_ref()
+    }
+
+    pub fn with(&self, status: Status) -> Entry {
+        Entry { status, ..self.clone() }
+    }
+}

@@ -1,0 +1,84 @@
+//! What was sent. It is stored once, however many consumers get it.
+
+use bytes::Bytes;
+use keelq_api::Name;
+use serde::{Deserialize, Serialize};
+
+use super::{Agent, Digest, GateId, Place, Span, Table, TableId, Time, Uid};
+use crate::{Fault, codec};
+
+/// Larger content has a row of its own, so that it is not rewritten each time an entry ends.
+pub const INLINE_BYTES: usize = 1_024;
+
+/// The part of a message that apply reads. Its encoded [`Content`] follows, unless `apart`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Message {
+    pub id: Uid,
+    /// The table whose quota it counts against.
+    pub table: TableId,
+    /// Where its entries were first put.
+    pub place: Place,
+    pub priority: i32,
+    pub enqueued: Time,
+    pub delay: Span,
+    pub expiration: Option<Span>,
+    pub ordering_key: Option<Digest>,
+    pub group: Option<Uid>,
+    pub payload_bytes: u32,
+    /// It is deleted with the last of these.
+    pub entries: u32,
+    /// Those of its entries that are in `table`.
+    pub entries_at_home: u32,
+    pub apart: bool,
+}
+
+impl Message {
+    /// The gate that its entries stand in, in a normal queue of this table.
+    pub fn gate_in(&self, table: &Table) -> Option<GateId> {
+        match table.grouped {
+            true => Some(GateId::Group(self.group.unwrap_or(self.id))),
+            false => self.ordering_key.map(GateId::Key),
+        }
+    }
+}
+
+/// The part of a message that is encoded before the log and passes through apply as bytes.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Content {
+    pub properties: Properties,
+    pub payload: Bytes,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Properties {
+    /// The payload is JSON text, which came in `payload`, not in `payload_base64`.
+    pub is_json: bool,
+    pub correlation: Option<String>,
+    pub recipients: Vec<Agent>,
+    pub exception_queue: Option<Name>,
+    pub headers: Vec<(String, Header)>,
+    pub content_type: Option<String>,
+    pub reply_to: Option<String>,
+    pub ordering_key: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Header {
+    Text(String),
+    Integer(i128),
+    Float(f64),
+    Bool(bool),
+}
+
+impl Content {
+    pub fn decode(bytes: &Bytes) -> Result<Self, Fault> {
+        codec::decode_with_tail(bytes).map(|(properties, payload)| Content { properties, payload })
+    }
+}
+
+/// The first message that was enqueued with a `dedup_id`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Dedup {
+    pub id: Uid,
+    pub until: Time,
+}

@@ -1,0 +1,23 @@
+//! The one row that is about the whole state.
+
+use serde::{Deserialize, Serialize};
+
+use super::Time;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Meta {
+    /// The instant of the last command. Each command has its own.
+    pub now: Time,
+    /// The last number given out.
+    pub counter: u64,
+    /// The Raft term of the last batch. A change means a new leader.
+    pub term: u64,
+    /// No lease or transaction lapses before this, and none due by then spends an attempt.
+    pub grace_until: Time,
+    pub timers_stopped: bool,
+    /// The generation that new memos go to. The one before it is still read.
+    pub generation: u64,
+    pub generation_used: bool,
+    /// When the older generation is dropped, if there is any memo to drop in the end.
+    pub forget_at: Option<Time>,
+}

@@ -1,0 +1,19 @@
+//! The rows that the engine stores. They are part of the stored format: see [`crate::codec`].
+
+mod catalog;
+mod entry;
+mod ids;
+mod message;
+mod meta;
+mod place;
+mod time;
+mod transaction;
+
+pub use catalog::*;
+pub use entry::*;
+pub use ids::*;
+pub use message::*;
+pub use meta::*;
+pub use place::*;
+pub use time::*;
+pub use transaction::*;

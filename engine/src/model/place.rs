@@ -1,0 +1,99 @@
+//! An entry's position in its lane, as bytes that sort in the order of delivery.
+//!
+//! ```text
+//! sorted    length, the sort fields, sequence, END
+//! top       0, inverted sequence, END
+//! before X  X without its END, BEFORE, sequence, END
+//! ```
+//!
+//! So the latest `top` is first, and the latest `before X` is nearest to X.
+
+use keelq_api::SortField;
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use super::{Seq, Table, Time};
+
+const TOP: u8 = 0;
+const TOP_LENGTH: usize = 9;
+const BEFORE: u8 = 1;
+const BEFORE_LENGTH: usize = 9;
+const END: u8 = 0xff;
+/// Stands for the commit time until there is one.
+const UNCOMMITTED: [u8; 8] = [0xff; 8];
+
+/// A position in a lane. The default is ahead of every entry.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Place(SmallVec<[u8; 24]>);
+
+/// What a sort list may look at.
+#[derive(Clone, Copy)]
+pub struct Rank {
+    pub priority: i32,
+    pub enqueued: Time,
+    pub committed: Option<Time>,
+}
+
+impl Place {
+    pub(crate) fn sorted(table: &Table, rank: Rank, seq: Seq) -> Self {
+        let mut bytes = SmallVec::from_slice(&[0]);
+        // As the last field the enqueue time orders nothing that the sequence does not...
+        let fields = table.sort_list.strip_suffix(&[SortField::EnqTime]).unwrap_or(&table.sort_list);
+        // ...except in groups, where it is the first member's and keeps the members side by side.
+        for field in fields.iter().chain(table.grouped.then_some(&SortField::EnqTime)) {
+            match field {
+                SortField::Priority => bytes.extend((rank.priority ^ i32::MIN).to_be_bytes()),
+                SortField::EnqTime => bytes.extend(rank.enqueued.0.to_be_bytes()),
+                SortField::CommitTime => bytes.extend(rank.committed.map_or(UNCOMMITTED, |at| at.0.to_be_bytes())),
+            }
+        }
+        bytes.extend(seq.0.to_be_bytes());
+        bytes[0] = bytes.len() as u8;
+        bytes.push(END);
+        Place(bytes)
+    }
+
+    pub(crate) fn top(seq: Seq) -> Self {
+        Place([TOP].into_iter().chain((!seq.0).to_be_bytes()).chain([END]).collect())
+    }
+
+    pub(crate) fn before(&self, seq: Seq) -> Self {
+        let path = self.0.strip_suffix(&[END]).unwrap_or(&self.0).iter().copied();
+        Place(path.chain([BEFORE]).chain(seq.0.to_be_bytes()).chain([END]).collect())
+    }
+
+    /// How many `before`s led here.
+    pub(crate) fn depth(&self) -> usize {
+        let root = self.0.first().filter(|&&length| length != TOP).map_or(TOP_LENGTH, |&length| length.into());
+        self.0.len().saturating_sub(root) / BEFORE_LENGTH
+    }
+
+    /// This place with its commit time filled in, if it was waiting for one.
+    pub(crate) fn committed(&self, table: &Table, now: Time) -> Option<Self> {
+        let width = |field: &SortField| if *field == SortField::Priority { 4 } else { 8 };
+        let index = table.sort_list.iter().position(|&field| field == SortField::CommitTime)?;
+        let start = 1 + table.sort_list[..index].iter().map(width).sum::<usize>();
+        let mut place = self.clone();
+        let field = place.0.get_mut(start..start + 8).filter(|field| *field == UNCOMMITTED && self.0[0] != TOP)?;
+        field.copy_from_slice(&now.0.to_be_bytes());
+        Some(place)
+    }
+
+    /// The first position after this one.
+    pub(crate) fn successor(&self) -> Self {
+        Place(self.0.iter().copied().chain([0]).collect())
+    }
+
+    /// The first position after all that share this one's priority, in a table sorted by priority first.
+    pub(crate) fn next_priority(&self) -> Self {
+        Place(self.0.iter().copied().take(5).chain([END; 9]).collect())
+    }
+
+    pub(crate) fn from_bytes(bytes: &[u8]) -> Self {
+        Place(SmallVec::from_slice(bytes))
+    }
+
+    pub(crate) fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+}

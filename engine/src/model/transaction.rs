@@ -1,0 +1,44 @@
+//! An open transaction. What it staged or holds is found through its `Item` keys.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::{LaneId, QueueId, Span, Time, Uid};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Txn {
+    pub id: Uid,
+    pub owner: String,
+    pub began: Time,
+    pub timeout: Span,
+    pub deadline: Time,
+    /// What it has staged and taken so far, against the limits.
+    pub entries: u64,
+    pub bytes: u64,
+    /// How many catalog changes it has staged.
+    pub changes: u64,
+    /// Dropping one of these rolls it back.
+    pub queues: BTreeSet<QueueId>,
+    /// The group that its enqueues join, on each grouped queue.
+    pub building: BTreeMap<QueueId, Lead>,
+    /// The group that `next_message` stays in, on each grouped lane.
+    pub reading: BTreeMap<LaneId, Uid>,
+}
+
+/// What the members of a group take from its first message. A message outside a group leads itself.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lead {
+    pub id: Uid,
+    pub priority: i32,
+    pub enqueued: Time,
+    pub delay: Span,
+    pub expiration: Option<Span>,
+}
+
+impl Txn {
+    /// How long a call may wait inside it, so that its caller still has time to extend it.
+    pub fn patience(&self) -> std::time::Duration {
+        std::time::Duration::from(self.timeout) / 2
+    }
+}

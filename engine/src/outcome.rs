@@ -1,0 +1,140 @@
+//! What a command answers, and what is remembered of it. Part of the stored format: see [`crate::codec`].
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use keelq_api::{Consumer, Name, Problem, TransactionState};
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Digest, Entry, LaneId, Message, Place, Queue, Span, Table, Tally, Terms, Time, Token, Uid, Uids};
+
+/// The answer to one command.
+pub type Reply = Result<Outcome, Problem>;
+
+/// What a command that was not refused came to. [`crate::render`] turns it into the API's reply.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Outcome {
+    Done,
+    /// The call itself has not happened: the state moved under it, or it only cleared its way. Prepare it again.
+    Again,
+    Table {
+        table: Box<TableSummary>,
+        created: bool,
+    },
+    Queue {
+        queue: Box<QueueSummary>,
+        created: bool,
+    },
+    Subscriber {
+        terms: Terms,
+        tally: Tally,
+        created: bool,
+    },
+    Staged {
+        txn: Uid,
+    },
+    TimeManager {
+        running: bool,
+    },
+    Enqueued(Vec<Stored>),
+    Taken(Taken),
+    /// The indexes of the stale receipts.
+    Settled(Vec<u32>),
+    Open(TxnSummary),
+    Ended {
+        txn: Uid,
+        state: TransactionState,
+    },
+    Swept(Progress),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TableSummary {
+    pub table: Table,
+    pub schema: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct QueueSummary {
+    pub queue: Queue,
+    pub table: Name,
+    pub tally: Tally,
+    pub oldest_ready_age: Option<Span>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TxnSummary {
+    pub id: Uid,
+    pub owner: String,
+    pub began: Time,
+    pub timeout: Span,
+    pub deadline: Time,
+    pub entries: u64,
+}
+
+/// What became of one parcel.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Stored {
+    pub ids: Uids,
+    pub duplicates: Vec<u32>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Taken {
+    pub items: Vec<Item>,
+    pub end_of_group: bool,
+    /// The place of the last message taken.
+    pub last: Option<Place>,
+}
+
+/// An entry with all that is needed to show it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Item {
+    pub label: Arc<Label>,
+    pub entry: Entry,
+    pub message: Message,
+    pub content: Bytes,
+    pub held_until: Option<Time>,
+}
+
+impl Item {
+    /// No less than it takes in a reply, unless its properties are full of escapes.
+    pub fn reply_bytes(&self) -> usize {
+        let detail = self.entry.exception.as_ref().and_then(|exception| exception.detail.as_ref());
+        self.content.len() * 4 / 3 + detail.map_or(0, String::len) + 1_024
+    }
+}
+
+/// A lane, as users know it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Label {
+    pub queue: Name,
+    pub consumer: Option<Consumer>,
+    pub is_exception: bool,
+}
+
+/// How far a purge or a redrive has come.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Progress {
+    pub horizon: Time,
+    pub count: u64,
+    pub done: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Memo {
+    Answered {
+        request: Digest,
+        outcome: Outcome,
+    },
+    /// A dequeue that holds its messages. A repeat reads them again, so payloads are not stored twice.
+    Holding {
+        request: Digest,
+        lane: LaneId,
+        token: Token,
+        ids: Uids,
+        end_of_group: bool,
+        last: Option<Place>,
+    },
+    Ended(TransactionState),
+}

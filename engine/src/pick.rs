@@ -1,0 +1,318 @@
+//! Which entries a dequeue may take. It only reads, so the leader can ask before it spends a log entry.
+
+use std::sync::Arc;
+
+use keelq_api::{Code, Consumer, Name, Navigation, Problem};
+
+use crate::Fault;
+use crate::apply::fate;
+use crate::command::{Choice, Grip, Take};
+use crate::error::Result;
+use crate::keys::key;
+use crate::model::{Digest, Entry, GateId, Place, Queue, Stage, Status, Txn, Uid};
+use crate::view::{Site, View};
+
+/// A dequeue, resolved against the state.
+pub struct Picker<'t> {
+    take: &'t Take,
+    pub site: Arc<Site>,
+    /// The transaction that will hold what is taken.
+    pub txn: Option<Txn>,
+    /// The group that this transaction took from last.
+    reading: Option<Uid>,
+}
+
+/// What a dequeue would take, if nothing in its way were overdue.
+#[derive(Default)]
+pub struct Picked {
+    pub entries: Vec<Entry>,
+    pub overdue: Vec<Entry>,
+}
+
+/// The lane that a dequeue reads, once it has passed the checks. An unknown consumer has none.
+pub fn open_site(view: &mut View, queue: &Name, consumer: Option<&Consumer>) -> Result<Option<Arc<Site>>> {
+    let queue = view.queue_named(queue)?;
+    let name = &queue.name;
+    if !queue.dequeue_enabled {
+        let detail = format!("queue \"{name}\" is stopped for dequeue; start it with: keelq queue start {name}");
+        return Err(Code::DequeueDisabled.because(detail).into());
+    }
+    match consumer {
+        Some(_) if !queue.is_exception => check_multi_consumer(&queue)?,
+        None if queue.sole_lane.is_none() => {
+            let detail = format!("queue \"{name}\" has several consumers; say which one this is with \"consumer\"");
+            return Err(Code::ConsumerRequired.because(detail).into());
+        }
+        _ => {}
+    }
+    Ok(view.lane_of(&queue, consumer)?.map(|lane| view.sure_site(lane)).transpose()?)
+}
+
+pub fn check_multi_consumer(queue: &Queue) -> Result<(), Problem> {
+    let name = &queue.name;
+    if queue.is_exception {
+        return Err(Code::ExceptionQueue.because(format!("the exception queue \"{name}\" has no subscribers")));
+    }
+    if queue.sole_lane.is_some() {
+        let detail = format!("queue \"{name}\" has a single consumer; use a table with multiple_consumers");
+        return Err(Code::NotMultiConsumer.because(detail));
+    }
+    Ok(())
+}
+
+/// Whether the queue keeps groups, which `next_transaction` needs.
+pub fn check_navigation(view: &mut View, queue: &Name, navigation: Navigation) -> Result<bool> {
+    let queue = view.queue_named(queue)?;
+    let grouped = view.table(queue.table)?.grouped && !queue.is_exception;
+    if navigation == Navigation::NextTransaction && !grouped {
+        let detail = format!("queue \"{}\" has no groups; use next_message or first_message", queue.name);
+        return Err(Code::NotGrouped.because(detail).into());
+    }
+    Ok(grouped)
+}
+
+pub fn not_found(queue: &Name, id: Uid) -> Problem {
+    Code::MessageNotFound.because(format!("queue \"{queue}\" has no message {id} to give; it may have been consumed"))
+}
+
+impl<'t> Picker<'t> {
+    /// Checks a dequeue. There is no picker for a consumer that has no lane.
+    pub fn new(view: &mut View, take: &'t Take) -> Result<Option<Self>> {
+        let txn = take.txn.map(|id| view.open_txn(id)).transpose()?.filter(|_| take.grip != Grip::Immediate);
+        let site = open_site(view, &take.queue, take.consumer.as_ref())?;
+        if check_navigation(view, &take.queue, take.navigation)? && matches!(take.grip, Grip::Lease(_)) {
+            let detail = format!("queue \"{}\" has groups, which cannot be leased; give a txn", take.queue);
+            return Err(Code::TransactionRequired.because(detail).into());
+        }
+        match (site, &take.choice) {
+            (Some(site), _) => {
+                let reading = txn.as_ref().and_then(|txn| txn.reading.get(&site.lane.id).copied());
+                Ok(Some(Picker { take, site, txn, reading }))
+            }
+            (None, Choice::Id(id)) => Err(not_found(&take.queue, *id).into()),
+            (None, _) => Ok(None),
+        }
+    }
+
+    /// The group that this dequeue may not leave.
+    pub fn confined_to(&self) -> Option<Uid> {
+        let stays = self.take.navigation == Navigation::NextMessage && !matches!(self.take.choice, Choice::Id(_));
+        self.reading.filter(|_| stays)
+    }
+
+    /// Up to `max` entries, in the order of delivery.
+    pub fn pick(&self, view: &mut View, max: usize) -> Result<Picked> {
+        let (lane, mut picked) = (self.site.lane.id, Picked::default());
+        let candidates = match (&self.take.choice, self.confined_to()) {
+            (Choice::Id(id), _) => self.by_id(view, *id)?,
+            (Choice::Among(marks), _) => {
+                let mut entries = Vec::new();
+                for mark in marks.iter().filter(|mark| mark.lane == lane) {
+                    entries.extend(view.entry_at(lane, &mark.place)?.filter(|entry| entry.attempts == mark.attempts));
+                }
+                entries
+            }
+            (_, Some(group)) => self.rest_of_group(view, group, max)?,
+            (_, None) => self.heads(view, max)?,
+        };
+        for entry in candidates {
+            if picked.entries.len() == max {
+                break;
+            }
+            // One reply never mixes groups.
+            let fits = picked.entries.first().is_none_or(|first| first.group() == entry.group());
+            if !fits || !self.may_take(view, &entry)? {
+                continue;
+            }
+            if self.is_overdue(view, &entry)? {
+                picked.overdue.push(entry);
+                continue;
+            }
+            let followers = self.followers(view, &entry, max - picked.entries.len() - 1)?;
+            let is_whole_group = entry.group().is_some() && !followers.is_empty();
+            picked.entries.push(entry);
+            for follower in followers {
+                let overdue = self.is_overdue(view, &follower)?;
+                if overdue { &mut picked.overdue } else { &mut picked.entries }.push(follower);
+            }
+            if is_whole_group {
+                break;
+            }
+        }
+        Ok(picked)
+    }
+
+    /// The entries that a scan should try, from a place on. Not all of them may be taken.
+    pub fn offers(&self, view: &mut View, from: &Place, limit: usize) -> Result<Vec<Entry>, Fault> {
+        let stages: &[Stage] = if self.site.is_grouped() { &[Stage::Ready, Stage::Parked] } else { &[Stage::Ready] };
+        let shared = view.entries(self.site.lane.id, stages, self.correlation(), from, limit)?;
+        Ok(merge(shared, self.own(view, from, limit, |_| true)?, limit))
+    }
+
+    /// What a dequeue that is free to choose its group or key looks at.
+    fn heads(&self, view: &mut View, max: usize) -> Result<Vec<Entry>, Fault> {
+        let from = &self.take.from;
+        let mut heads = view.entries(self.site.lane.id, &[Stage::Ready], self.correlation(), from, max + 1)?;
+        if let Some(group) = self.reading.filter(|_| self.take.navigation == Navigation::FirstMessage) {
+            heads = merge(heads, self.rest_of_group(view, group, 1)?, max + 1);
+        }
+        let wanted = |entry: &Entry| self.wants(entry);
+        Ok(merge(heads, self.own(view, from, max, wanted)?, max + 1))
+    }
+
+    /// The entries that only this transaction can take: its enqueues, and what it has locked.
+    fn own(
+        &self,
+        view: &mut View,
+        from: &Place,
+        limit: usize,
+        wanted: impl Fn(&Entry) -> bool,
+    ) -> Result<Vec<Entry>, Fault> {
+        let Some(txn) = &self.txn else { return Ok(Vec::new()) };
+        let (prefix, mut from, mut own) = (key!(Item, txn.id, true, self.site.lane.id), from.clone(), Vec::new());
+        while own.len() < limit {
+            let page = view.indexed(&prefix, from.as_bytes(), limit.max(16))?;
+            let Some(last) = page.last() else { break };
+            from = last.place.successor();
+            for entry in page {
+                if wanted(&entry) && self.may_take(view, &entry)? {
+                    own.push(entry);
+                }
+            }
+        }
+        own.truncate(limit);
+        Ok(own)
+    }
+
+    /// The members of a group that this dequeue could take, in their turn.
+    pub fn rest_of_group(&self, view: &mut View, group: Uid, limit: usize) -> Result<Vec<Entry>, Fault> {
+        let mut rest = self.own(view, &Place::default(), limit, |entry| entry.group() == Some(group))?;
+        for stage in [Stage::Ready, Stage::Parked] {
+            rest.extend(view.members(self.site.lane.id, GateId::Group(group), stage, limit)?);
+        }
+        rest.sort_by_key(Entry::turn);
+        rest.truncate(limit);
+        Ok(rest)
+    }
+
+    /// The entries that come out of a gate right after `head`.
+    fn followers(&self, view: &mut View, head: &Entry, room: usize) -> Result<Vec<Entry>, Fault> {
+        let unscanned = matches!(self.take.choice, Choice::Any | Choice::Correlation(_));
+        let Some(gate) = head.live_gate().filter(|_| room > 0 && unscanned) else { return Ok(Vec::new()) };
+        let mut followers = match gate.id {
+            GateId::Group(_) if self.confined_to().is_some() => Vec::new(),
+            GateId::Group(group) => self.rest_of_group(view, group, room + 1)?,
+            GateId::Key(_) if self.take.per_key == 1 || head.stage() != Stage::Ready => Vec::new(),
+            GateId::Key(_) => {
+                let parked =
+                    view.members(head.lane, gate.id, Stage::Parked, room.min(self.take.per_key as usize - 1))?;
+                let waiting = view.first_member(head.lane, gate.id, Stage::Waiting)?;
+                let in_turn = |entry: &Entry| waiting.as_ref().is_none_or(|waiting| entry.turn() < waiting.turn());
+                parked.into_iter().take_while(|entry| in_turn(entry) && self.wants(entry)).collect()
+            }
+        };
+        followers.retain(|entry| entry.place != head.place);
+        followers.truncate(room);
+        Ok(followers)
+    }
+
+    fn by_id(&self, view: &mut View, id: Uid) -> Result<Vec<Entry>> {
+        let mut entries = view.entries_of(self.site.lane.id, id)?;
+        entries.retain(|entry| match entry.stage() {
+            Stage::Staged => self.owns(entry) && !fate::is_overdue(entry, &self.site.queue, &view.meta),
+            stage => stage != Stage::Processed,
+        });
+        entries.retain(|entry| self.wants(entry));
+        for entry in &entries {
+            if self.may_take(view, entry)? {
+                return Ok(entries);
+            }
+        }
+        let why = match entries.first() {
+            None => return Err(not_found(&self.take.queue, id).into()),
+            Some(entry) if entry.token().is_some() => "is held; try again when its holder has let go",
+            Some(entry) if entry.stage() == Stage::Staged => "has an ordering key or a group; commit it first",
+            Some(entry) if entry.group().is_some() => "is in a group that is held or waiting; try again later",
+            Some(_) => "is behind another with its ordering key; finish that one first",
+        };
+        Err(Code::MessageHeld.because(format!("message {id} {why}")).into())
+    }
+
+    /// Whether an entry is free for this dequeue, leaving expiry aside.
+    pub fn may_take(&self, view: &mut View, entry: &Entry) -> Result<bool, Fault> {
+        let by_id = matches!(self.take.choice, Choice::Id(_));
+        let in_reach = match (self.confined_to(), self.take.navigation) {
+            (Some(group), _) => entry.group() == Some(group),
+            (None, Navigation::NextTransaction) => by_id || entry.group() != self.reading,
+            (None, _) => true,
+        };
+        if !in_reach || !self.wants(entry) {
+            return Ok(false);
+        }
+        Ok(match entry.status {
+            Status::Ready => true,
+            Status::Staged { ready_at, claim: None, .. } => {
+                let in_time = !fate::is_overdue(entry, &self.site.queue, &view.meta);
+                self.owns(entry) && entry.is_on_offer() && in_time && (by_id || ready_at <= view.meta.now)
+            }
+            Status::Staged { .. } | Status::Claimed { .. } => {
+                self.owns(entry) && entry.is_on_offer() && (by_id || self.take.grip == Grip::Remove)
+            }
+            Status::Parked => entry.group().is_some() && self.gate_lets_through(view, entry)?,
+            Status::Waiting { .. } => by_id && self.gate_lets_through(view, entry)?,
+            Status::Leased { .. } | Status::Processed { .. } => false,
+        })
+    }
+
+    /// Whether an entry that its gate does not show may be taken all the same.
+    fn gate_lets_through(&self, view: &mut View, entry: &Entry) -> Result<bool, Fault> {
+        let Some(gate) = entry.gate else { return Ok(true) };
+        let mut first = |stage| view.first_member(entry.lane, gate.id, stage);
+        Ok(match (gate.id, first(Stage::Held)?) {
+            (GateId::Group(_), Some(held)) => self.owns(&held),
+            (GateId::Group(_), None) => entry.stage() == Stage::Waiting || first(Stage::Waiting)?.is_none(),
+            (GateId::Key(_), Some(_)) => false,
+            (GateId::Key(_), None) => {
+                let ahead = [first(Stage::Ready)?, first(Stage::Waiting)?];
+                ahead.iter().flatten().all(|other| other.turn() >= entry.turn())
+            }
+        })
+    }
+
+    /// Nothing expires under its holder, and a group is held as a whole.
+    fn is_overdue(&self, view: &mut View, entry: &Entry) -> Result<bool, Fault> {
+        if entry.txn().is_some() || !fate::is_overdue(entry, &self.site.queue, &view.meta) {
+            return Ok(false);
+        }
+        let Some(group) = entry.group() else { return Ok(true) };
+        Ok(view.first_member(entry.lane, GateId::Group(group), Stage::Held)?.is_none())
+    }
+
+    fn owns(&self, entry: &Entry) -> bool {
+        self.txn.as_ref().is_some_and(|txn| entry.txn() == Some(txn.id))
+    }
+
+    fn wants(&self, entry: &Entry) -> bool {
+        let consumer = self.take.consumer.as_ref().filter(|_| self.site.queue.is_exception);
+        self.correlation().is_none_or(|wanted| entry.correlation == Some(wanted))
+            && consumer.is_none_or(|wanted| entry.failed_consumer() == Some(wanted))
+    }
+
+    fn correlation(&self) -> Option<Digest> {
+        match self.take.choice {
+            Choice::Correlation(digest) => Some(digest),
+            _ => None,
+        }
+    }
+}
+
+/// The first `limit` of two lists that are each in the order of delivery.
+pub fn merge(mut entries: Vec<Entry>, more: Vec<Entry>, limit: usize) -> Vec<Entry> {
+    if !more.is_empty() {
+        entries.extend(more);
+        entries.sort_by(|a, b| a.place.cmp(&b.place));
+        entries.dedup_by(|a, b| a.place == b.place);
+        entries.truncate(limit);
+    }
+    entries
+}

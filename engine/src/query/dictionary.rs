@@ -1,0 +1,192 @@
+//! The dictionary: tables, queues, subscribers, transactions, and a table's view of its messages.
+
+use keelq_api::{self as api, Code, Name, Uuid, limits};
+use serde::de::DeserializeOwned;
+
+use super::walk::{Criteria, Position};
+use super::{Reader, cursor, fields};
+use crate::error::Result;
+use crate::keys::key;
+use crate::model::{Digest, QueueId, Stage, Subscription, TableId, Txn};
+use crate::outcome::TxnSummary;
+use crate::pick::check_multi_consumer;
+use crate::view::View;
+use crate::{Error, Fault, codec, render};
+
+impl Reader<'_> {
+    /// `GET /v1/tables/{name}`.
+    pub fn table(&self, name: &str) -> Result<api::Table> {
+        let name = name.parse()?;
+        self.read(|view| {
+            let table = view.table_named(&name)?;
+            Ok(render::table(view.table_summary(&table)?)?)
+        })
+    }
+
+    /// `GET /v1/tables`.
+    pub fn tables(&self, request: &api::ListTables) -> Result<api::Tables> {
+        let (tables, cursor) =
+            self.page('t', &key!(TableName), request.limit, &request.cursor, |view, id: TableId| {
+                let table = view.table(id)?;
+                owned_by(&table.owner, &request.owner).then(|| render::table(view.table_summary(&table)?)).transpose()
+            })?;
+        Ok(api::Tables { tables, cursor })
+    }
+
+    /// `GET /v1/queues/{name}`.
+    pub fn queue(&self, name: &str) -> Result<api::Queue> {
+        let name = name.parse()?;
+        self.read(|view| {
+            let queue = view.queue_named(&name)?;
+            Ok(render::queue(view.queue_summary(&queue)?))
+        })
+    }
+
+    /// `GET /v1/queues`.
+    pub fn queues(&self, request: &api::ListQueues) -> Result<api::Queues> {
+        let prefix = match fields::name::<Name>("table", request.table.as_deref())? {
+            Some(table) => key!(TableQueue, self.read(|view| view.table_named(&table))?.id),
+            None => key!(QueueName),
+        };
+        let (queues, cursor) = self.page('q', &prefix, request.limit, &request.cursor, |view, id: QueueId| {
+            let queue = view.sure_queue(id)?;
+            owned_by(&queue.owner, &request.owner).then(|| view.queue_summary(&queue).map(render::queue)).transpose()
+        })?;
+        Ok(api::Queues { queues, cursor })
+    }
+
+    /// Refuses with `queue_busy` while a stop with `wait` has something to wait for.
+    pub fn check_drained(&self, name: &str, stop: api::Stop) -> Result<()> {
+        let name = name.parse()?;
+        let tally = self.read(|view| {
+            let queue = view.queue_named(&name)?;
+            Ok::<_, Error>(view.queue_tally(queue.id)?)
+        })?;
+        let staged = if stop.enqueue == Some(false) { 0 } else { tally[Stage::Staged] };
+        let held = if stop.dequeue == Some(false) { 0 } else { tally[Stage::Held] };
+        if staged + held == 0 {
+            return Ok(());
+        }
+        let detail =
+            format!("queue \"{name}\" is stopped, but has {held} held and {staged} staged messages; wait longer");
+        Err(Code::QueueBusy.because(detail).into())
+    }
+
+    /// `GET /v1/queues/{queue}/subscribers`.
+    pub fn subscribers(&self, queue: &str, request: &api::Paging) -> Result<api::Subscribers> {
+        let name = queue.parse()?;
+        let queue = self.read(|view| view.queue_named(&name))?;
+        check_multi_consumer(&queue)?;
+        let show =
+            |view: &mut View, row: Subscription| Ok(Some(render::subscriber(row.terms, view.lane_tally(row.lane)?)));
+        let (subscribers, cursor) =
+            self.page('s', &key!(Subscription, queue.id), request.limit, &request.cursor, show)?;
+        Ok(api::Subscribers { subscribers, cursor })
+    }
+
+    /// `GET /v1/transactions/{txn}`.
+    pub fn transaction(&self, txn: Uuid) -> Result<api::Transaction> {
+        Ok(match self.read(|view| view.txn(txn.into()))? {
+            Ok(open) => render::open(TxnSummary::from(&open)),
+            Err(state) => render::ended(txn, state),
+        })
+    }
+
+    /// `GET /v1/transactions`.
+    pub fn transactions(&self, request: &api::Paging) -> Result<api::Transactions> {
+        let show = |_: &mut View, txn: Txn| Ok(Some(render::open(TxnSummary::from(&txn))));
+        let (transactions, cursor) = self.page('x', &key!(Txn), request.limit, &request.cursor, show)?;
+        Ok(api::Transactions { transactions, cursor })
+    }
+
+    /// `GET /v1/time-manager`.
+    pub fn time_manager(&self) -> Result<api::TimeManager> {
+        self.read(|view| Ok(api::TimeManager { running: !view.meta.timers_stopped }))
+    }
+
+    /// `GET /v1/tables/{table}/messages`, by queue, then consumer, then the order of delivery.
+    pub fn messages(&self, table: &str, request: &api::ListMessages) -> Result<api::Messages> {
+        let limit = fields::page(request.limit)?;
+        let (first, mut at): (String, Position) = cursor::read('m', request.cursor.as_deref())?;
+        let criteria = Criteria {
+            state: request.state,
+            consumer: fields::name("consumer", request.consumer.as_deref())?,
+            ids: request.msgid.map(|id| vec![id.into()]),
+            correlation: request.correlation.as_ref().map(Digest::of),
+            condition: fields::condition("condition", request.condition.as_deref())?,
+        };
+        let (mut page, mut bytes, mut next) = (api::Messages { messages: Vec::new(), cursor: None }, 0, None);
+        for (name, queue) in self.queues_to_view(&table.parse()?, request.queue.as_deref(), &first)? {
+            if name != first {
+                at = Position::default();
+            }
+            while let Some(items) = self.walk(queue, &criteria, &mut at)? {
+                for item in items {
+                    bytes += item.reply_bytes();
+                    if page.messages.len() == limit || (bytes > limits::REQUEST_BYTES && next.is_some()) {
+                        return Ok(api::Messages { cursor: next.map(|next| cursor::write('m', &next)), ..page });
+                    }
+                    page.messages.push(render::delivery(&item, true, false)?);
+                    next = Some((name.clone(), Position::after(&item)));
+                }
+            }
+        }
+        Ok(page)
+    }
+
+    /// The folded names and the ids of a table's queues, from `first` on.
+    fn queues_to_view(&self, table: &Name, only: Option<&str>, first: &str) -> Result<Vec<(String, QueueId)>> {
+        let only: Option<Name> = fields::name("queue", only)?;
+        self.read(|view| {
+            let id = view.table_named(table)?.id;
+            if let Some(name) = only {
+                let queue = view.queue_named(&name)?;
+                if queue.table != id {
+                    let detail = format!("queue \"{name}\" is not in table \"{table}\"; see: keelq queue show {name}");
+                    return Err(Code::QueueNotFound.because(detail).into());
+                }
+                return Ok(vec![(name.folded(), queue.id)]);
+            }
+            let prefix = key!(TableQueue, id);
+            let rows = view.scan(&prefix, first.as_bytes(), usize::MAX)?;
+            let name = |key: &[u8]| String::from_utf8_lossy(&key[prefix.len()..]).into_owned();
+            rows.iter().map(|(key, id)| Ok((name(key), codec::decode(id)?))).collect()
+        })
+    }
+
+    /// A page of the rows under a prefix, as `show` shows them. A row that it shows as `None` is left out.
+    fn page<R: DeserializeOwned, T>(
+        &self,
+        kind: char,
+        prefix: &[u8],
+        limit: Option<usize>,
+        cursor: &Option<String>,
+        show: impl Fn(&mut View, R) -> Result<Option<T>, Fault>,
+    ) -> Result<(Vec<T>, Option<String>)> {
+        const SLICE: usize = 32;
+        let (limit, mut from) = (fields::page(limit)?, cursor::read::<Vec<u8>>(kind, cursor.as_deref())?);
+        let mut shown = Vec::new();
+        loop {
+            let end = self.read(|view| {
+                let rows = view.scan(prefix, &from, SLICE)?;
+                for (key, value) in &rows {
+                    let Some(row) = show(view, codec::decode(value)?)? else { continue };
+                    if shown.len() == limit {
+                        return Ok(Some(Some(cursor::write(kind, &key[prefix.len()..].to_vec()))));
+                    }
+                    shown.push(row);
+                }
+                let Some((last, _)) = rows.last() else { return Ok(Some(None)) };
+                from = [&last[prefix.len()..], &[0]].concat();
+                Ok::<_, Fault>(None)
+            })?;
+            if let Some(cursor) = end {
+                return Ok((shown, cursor));
+            }
+        }
+    }
+}
+
+fn owned_by(owner: &str, wanted: &Option<String>) -> bool {
+    wanted.as_ref().is_none_or(|wanted| wanted.eq_ignore_ascii_case(owner))
+}

@@ -1,0 +1,193 @@
+//! Prepares enqueues: checks each message against its table, and decides who gets it.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use jsonschema::Validator;
+use keelq_api::{self as api, Code, Deviation, HeaderValue, Problem, Visibility, limits};
+
+use super::fields::{self, invalid, refuse_given};
+use super::{Reader, leases, payload};
+use crate::apply::check_open_for_enqueue;
+use crate::command::{Audience, Draft, Jump, Parcel};
+use crate::condition::{Condition, Facts};
+use crate::error::Result;
+use crate::keys::key;
+use crate::model::{Agent, Content, Digest, Header, LaneId, Properties, Queue, Subscription, Table, Time, Uid};
+use crate::pick::check_multi_consumer;
+use crate::{Error, Op, codec};
+
+/// A queue, with all that an enqueue to it is checked by.
+struct Destination {
+    queue: Arc<Queue>,
+    table: Arc<Table>,
+    schema: Option<Arc<Validator>>,
+    subscribers: Vec<(LaneId, Option<Arc<Condition>>)>,
+    now: Time,
+}
+
+impl Reader<'_> {
+    /// `POST /v1/queues/{queue}/enqueue`.
+    pub fn enqueue(&self, queue: &str, request: &api::Enqueue) -> Result<Op> {
+        let immediate = request.visibility == Some(Visibility::Immediate);
+        let staged = request.txn.is_some() && !immediate;
+        if let Some(index) = request.messages.iter().position(|message| staged && message.dedup_id.is_some()) {
+            let detail = "it cannot be used inside an open transaction; use /v1/commit, or no txn";
+            return Err(invalid(&format!("messages[{index}]: dedup_id"), detail).into());
+        }
+        let parcel = self.parcel(queue, &request.messages, &mut 0)?;
+        Ok(Op::Enqueue { parcel, txn: request.txn.map(Uid::from), immediate })
+    }
+
+    /// `POST /v1/commit`.
+    pub fn pass_on(&self, request: &api::Commit) -> Result<Op> {
+        let acks = leases::receipts("ack", &request.ack)?;
+        let (mut entries, mut parcels) = (acks.len(), Vec::new());
+        for (index, shipment) in request.enqueue.iter().enumerate() {
+            let parcel = self.parcel(&shipment.queue, &shipment.messages, &mut entries);
+            parcels.push(parcel.map_err(|error| error.at(format_args!("enqueue[{index}]")))?);
+        }
+        Ok(Op::PassOn { acks, parcels })
+    }
+
+    /// `entries` counts those of the whole call.
+    fn parcel(&self, queue: &str, messages: &[api::Message], entries: &mut usize) -> Result<Parcel> {
+        let destination = self.destination(queue)?;
+        let mut drafts = Vec::with_capacity(messages.len());
+        for (index, message) in messages.iter().enumerate() {
+            let draft = destination.draft(message).map_err(|problem| problem.at(format_args!("messages[{index}]")))?;
+            *entries += match &draft.audience {
+                Audience::Sole => 1,
+                Audience::Subscribers(lanes) => lanes.len(),
+                Audience::Recipients(names) => names.len(),
+            };
+            if *entries > limits::ENTRIES {
+                let limit = limits::ENTRIES;
+                let detail = format!("more than the limit of {limit} entries (messages times consumers); send fewer");
+                return Err(Code::TooLarge.because(detail).into());
+            }
+            drafts.push(draft);
+        }
+        Ok(Parcel { queue: destination.queue.id, edition: destination.queue.edition, drafts })
+    }
+
+    fn destination(&self, queue: &str) -> Result<Destination> {
+        let name = queue.parse()?;
+        let (queue, table, subscriptions, now) = self.read(|view| {
+            let queue = view.queue_named(&name)?;
+            check_open_for_enqueue(&queue)?;
+            let count = queue.subscribers as usize;
+            let subscriptions: Vec<Subscription> = view.rows(&key!(Subscription, queue.id), &[], count)?;
+            Ok::<_, Error>((queue.clone(), view.table(queue.table)?, subscriptions, view.meta.now))
+        })?;
+        let compiled = &self.shared.compiled;
+        let text = || {
+            let text = self.read(|view| view.row(&key!(Schema, table.id)))?;
+            text.ok_or_else(|| Error::from(Code::QueueNotFound.because(format!("queue \"{name}\" was just dropped"))))
+        };
+        let schema = table.schema.map(|digest| compiled.schema(digest, text)).transpose()?;
+        let mut subscribers = Vec::new();
+        for Subscription { lane, terms } in subscriptions {
+            subscribers.push((lane, terms.rule.map(|rule| compiled.rule(&rule)).transpose()?));
+        }
+        Ok(Destination { queue, table, schema, subscribers, now })
+    }
+}
+
+impl Destination {
+    fn draft(&self, message: &api::Message) -> Result<Draft, Problem> {
+        let payload = payload::check(message, &self.table, self.schema.as_deref())?;
+        let content = Content { properties: properties(message, payload.is_json)?, payload: payload.bytes };
+        let priority = message.priority.unwrap_or(1);
+        Ok(Draft {
+            jump: self.jump(message)?,
+            audience: self.audience(&content, priority)?,
+            priority,
+            delay: message.delay.map(Into::into),
+            expiration: message.expiration.map(Into::into),
+            correlation: message.correlation.as_ref().map(Digest::of),
+            ordering_key: message.ordering_key.as_ref().map(Digest::of),
+            dedup: fields::label("dedup_id", message.dedup_id.as_deref())?.map(Digest::of),
+            payload_bytes: payload.size as u32,
+            content: codec::encode_with_tail(&content.properties, &content.payload),
+        })
+    }
+
+    fn jump(&self, message: &api::Message) -> Result<Option<Jump>, Problem> {
+        let deviates = ("sequence_deviation", message.sequence_deviation.is_some());
+        if self.table.grouped {
+            let given = [("ordering_key", message.ordering_key.is_some()), deviates];
+            refuse_given(given, "it would tear a group, and this table has transactional grouping")?;
+        } else if message.ordering_key.is_some() {
+            refuse_given([deviates], "it would break the order of the message's ordering_key")?;
+        }
+        match (message.sequence_deviation, message.relative_msgid) {
+            (None, _) => Ok(None),
+            (Some(Deviation::Top), _) => Ok(Some(Jump::Top)),
+            (Some(Deviation::Before), Some(id)) => Ok(Some(Jump::Before(id.into()))),
+            (Some(Deviation::Before), None) => Err(invalid("relative_msgid", "\"before\" needs it")),
+        }
+    }
+
+    fn audience(&self, content: &Content, priority: i32) -> Result<Audience, Problem> {
+        let recipients = &content.properties.recipients;
+        if !recipients.is_empty() {
+            check_multi_consumer(&self.queue)?;
+            return Ok(Audience::Recipients(recipients.iter().map(|agent| agent.name.clone()).collect()));
+        }
+        if self.queue.sole_lane.is_some() {
+            return Ok(Audience::Sole);
+        }
+        let facts = Facts::new(priority, self.now, content);
+        let reached = self.subscribers.iter().filter(|(_, rule)| rule.as_ref().is_none_or(|rule| rule.holds(&facts)));
+        let lanes: Vec<_> = reached.map(|&(lane, _)| lane).collect();
+        if lanes.is_empty() {
+            let name = &self.queue.name;
+            let detail = format!("no subscriber of queue \"{name}\" would get it; add one, or name recipients");
+            return Err(Code::NoRecipients.because(detail));
+        }
+        Ok(Audience::Subscribers(lanes))
+    }
+}
+
+fn properties(message: &api::Message, is_json: bool) -> Result<Properties, Problem> {
+    let (mut recipients, mut seen) = (Vec::new(), HashSet::new());
+    for api::Recipient(agent) in &message.recipients {
+        let name: api::Consumer = agent.name.parse().map_err(|problem: Problem| problem.at("recipients"))?;
+        let address = fields::text("recipients", agent.address.as_deref(), limits::TEXT_CHARS)?;
+        if seen.insert(name.folded()) {
+            recipients.push(Agent { name, address, protocol: agent.protocol });
+        }
+    }
+    Ok(Properties {
+        is_json,
+        correlation: fields::text("correlation", message.correlation.as_deref(), limits::NAME_CHARS)?,
+        recipients,
+        exception_queue: fields::name("exception_queue", message.exception_queue.as_deref())?,
+        headers: headers(message)?,
+        content_type: fields::text("content_type", message.content_type.as_deref(), limits::TEXT_CHARS)?,
+        reply_to: fields::text("reply_to", message.reply_to.as_deref(), limits::TEXT_CHARS)?,
+        ordering_key: fields::label("ordering_key", message.ordering_key.as_deref())?,
+    })
+}
+
+fn headers(message: &api::Message) -> Result<Vec<(String, Header)>, Problem> {
+    let (mut headers, mut bytes) = (Vec::new(), 0);
+    for (name, value) in &message.headers {
+        let (header, size) = match value {
+            HeaderValue::Text(text) => (Header::Text(text.clone()), text.len()),
+            HeaderValue::Bool(flag) => (Header::Bool(*flag), 1),
+            HeaderValue::Number(number) => match number.as_i128() {
+                Some(integer) => (Header::Integer(integer), 8),
+                None => (Header::Float(number.as_f64().unwrap_or_default()), 8),
+            },
+        };
+        bytes += name.len() + size;
+        headers.push((name.clone(), header));
+    }
+    if bytes > limits::HEADER_BYTES {
+        let detail = format!("{bytes} bytes are over the limit of {}; move some to the payload", limits::HEADER_BYTES);
+        return Err(Code::TooLarge.because(detail).at("headers"));
+    }
+    Ok(headers)
+}

@@ -1,0 +1,78 @@
+//! Turns requests about leases, transactions and the time manager into ops. None of this reads the state.
+
+use keelq_api::decode::clip;
+use keelq_api::{self as api, NackAction, Problem, Uuid, limits};
+
+use super::fields::{self, invalid, refuse_given};
+use crate::command::{Receipt, Verdict};
+use crate::{Op, Outcome, Span};
+
+const DEFAULT_TIMEOUT: Span = Span::seconds(60);
+
+/// `POST /v1/ack`.
+pub fn ack(ack: &api::Ack) -> Result<Op, Problem> {
+    let receipts = receipts("receipts", &ack.receipts)?;
+    Ok(match ack.txn {
+        Some(txn) => Op::HandOver { receipts, txn: txn.into() },
+        None => Op::Settle { receipts, verdict: Verdict::Ack },
+    })
+}
+
+/// `POST /v1/nack`.
+pub fn nack(nack: &api::Nack) -> Result<Op, Problem> {
+    // A reason is often a stack trace. Refusing a long one would leave the failure unreported.
+    let reason = nack.reason.as_deref().map(|reason| clip(reason, limits::TEXT_CHARS));
+    let delay = nack.delay.map(Span::from);
+    let verdict = match nack.action.unwrap_or(NackAction::Retry) {
+        NackAction::Retry => Verdict::Retry { delay, reason },
+        NackAction::Release => Verdict::Release { delay, reason },
+        NackAction::Reject => {
+            refuse_given([("delay", delay.is_some())], "a rejected message moves at once")?;
+            Verdict::Reject { reason }
+        }
+    };
+    Ok(Op::Settle { receipts: receipts("receipts", &nack.receipts)?, verdict })
+}
+
+/// `POST /v1/extend`.
+pub fn extend(extend: &api::Extend) -> Result<Op, Problem> {
+    let verdict = Verdict::Extend(fields::positive("lease", extend.lease)?);
+    Ok(Op::Settle { receipts: receipts("receipts", &extend.receipts)?, verdict })
+}
+
+/// Gives back what a dequeue leased, if it leased anything, for a caller that has gone away.
+pub fn release(outcome: &Outcome) -> Option<Op> {
+    let Outcome::Taken(taken) = outcome else { return None };
+    let receipts: Vec<_> = taken.items.iter().filter_map(|item| Receipt::of(&item.entry)).collect();
+    (!receipts.is_empty()).then_some(Op::Settle { receipts, verdict: Verdict::Release { delay: None, reason: None } })
+}
+
+/// `POST /v1/transactions`.
+pub fn begin(request: api::Timeout) -> Result<Op, Problem> {
+    Ok(Op::Begin { timeout: fields::positive("timeout", request.timeout)?.unwrap_or(DEFAULT_TIMEOUT) })
+}
+
+/// `POST /v1/transactions/{txn}/extend`.
+pub fn prolong(txn: Uuid, request: api::Timeout) -> Result<Op, Problem> {
+    Ok(Op::Prolong { txn: txn.into(), timeout: fields::positive("timeout", request.timeout)? })
+}
+
+/// `POST /v1/transactions/{txn}/commit`.
+pub fn commit(txn: Uuid) -> Op {
+    Op::Commit { txn: txn.into() }
+}
+
+/// `POST /v1/transactions/{txn}/rollback`.
+pub fn rollback(txn: Uuid) -> Op {
+    Op::Rollback { txn: txn.into() }
+}
+
+/// `POST /v1/time-manager/start` and `/stop`.
+pub fn time_manager(running: bool) -> Op {
+    Op::TimeManager { running }
+}
+
+pub(super) fn receipts(field: &str, texts: &[String]) -> Result<Vec<Receipt>, Problem> {
+    let malformed = |index| invalid(&format!("{field}[{index}]"), "it is not a receipt; pass one back as it came");
+    texts.iter().enumerate().map(|(index, text)| Receipt::from_text(text).ok_or_else(|| malformed(index))).collect()
+}

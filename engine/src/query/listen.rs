@@ -1,0 +1,56 @@
+//! Listen: which of several lanes have a ready message. It takes none.
+
+use keelq_api::{self as api, Mode, Problem};
+
+use super::fields::invalid;
+use super::{Reader, Search, Watch, walk};
+use crate::error::Result;
+use crate::model::{Place, Stage};
+use crate::{Error, pick};
+
+impl Reader<'_> {
+    /// What a listener must be woken for.
+    pub fn watches(&self, request: &api::Listen) -> Result<Vec<Watch>, Problem> {
+        if request.targets.is_empty() {
+            return Err(invalid("targets", "name at least one queue"));
+        }
+        request.targets.iter().enumerate().map(|(index, target)| Ok(listening(index, target)?.watch())).collect()
+    }
+
+    /// `POST /v1/listen`, without its wait.
+    pub fn listen(&self, request: &api::Listen) -> Result<api::Heard> {
+        let mut ready = Vec::new();
+        for (index, target) in request.targets.iter().enumerate() {
+            let search = listening(index, target)?;
+            if self.has_ready(&search).map_err(|error| error.at(format_args!("targets[{index}]")))? {
+                ready.push(target.clone());
+            }
+        }
+        Ok(api::Heard { ready })
+    }
+
+    fn has_ready(&self, search: &Search) -> Result<bool> {
+        let (take, mut from) = (&search.take, Place::default());
+        let mut limit = 1;
+        loop {
+            let answer = self.read(|view| {
+                let Some(site) = pick::open_site(view, &take.queue, take.consumer.as_ref())? else {
+                    return Ok(Some(false));
+                };
+                let entries = view.entries(site.lane.id, &[Stage::Ready], None, &from, limit)?;
+                let Some(last) = entries.last() else { return Ok(Some(false)) };
+                from = last.place.successor();
+                Ok::<_, Error>(entries.iter().any(|entry| search.shows(view, &site, entry)).then_some(true))
+            })?;
+            if let Some(answer) = answer {
+                return Ok(answer);
+            }
+            limit = walk::SLICE;
+        }
+    }
+}
+
+fn listening(index: usize, target: &api::Target) -> Result<Search, Problem> {
+    let request = api::Dequeue { consumer: target.consumer.clone(), mode: Some(Mode::Browse), ..Default::default() };
+    Search::new(&target.queue, &request).map_err(|problem| problem.at(format_args!("targets[{index}]")))
+}

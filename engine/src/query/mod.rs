@@ -1,0 +1,90 @@
+//! All that reads the state from outside apply: preparing ops, looking for messages, and listings.
+//!
+//! A query locks the store for one bounded slice at a time, and evaluates conditions and schemas
+//! between slices. It sees whatever has been applied here. To make an answer linearizable, the caller
+//! first waits until that includes all that was confirmed.
+
+mod browse;
+mod changes;
+mod cursor;
+mod dictionary;
+mod drafts;
+mod fields;
+mod leases;
+mod listen;
+mod payload;
+mod search;
+mod walk;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+pub use changes::{
+    alter_queue, alter_table, create_queue, create_table, drop_queue, drop_table, start, stop, subscribe, unsubscribe,
+};
+pub use leases::{ack, begin, commit, extend, nack, prolong, release, rollback, time_manager};
+pub use search::{Found, Look, Search, Watch};
+pub use walk::Sweeper;
+
+use crate::error::Result;
+use crate::keys::Clock;
+use crate::store::Store;
+use crate::view::View;
+use crate::{CallKey, Fault, Time};
+
+/// A store that queries share with apply.
+pub struct Shared {
+    store: Arc<Mutex<dyn Store>>,
+    compiled: payload::Compiled,
+}
+
+/// The state as of a moment of cluster time.
+#[derive(Clone, Copy)]
+pub struct Reader<'a> {
+    shared: &'a Shared,
+    now: Time,
+}
+
+impl Shared {
+    /// Whoever applies batches must hold the lock for the whole of each.
+    pub fn new(store: Arc<Mutex<dyn Store>>) -> Self {
+        Shared { store, compiled: payload::Compiled::default() }
+    }
+
+    /// A reader for which it is `now`, or the time of the last command if that is later.
+    pub fn at(&self, now: Time) -> Reader<'_> {
+        Reader { shared: self, now }
+    }
+}
+
+impl Reader<'_> {
+    /// Runs one slice under the lock.
+    fn read<T, E: From<Fault>>(&self, slice: impl FnOnce(&mut View) -> Result<T, E>) -> Result<T, E> {
+        let mut store = self.shared.store.lock();
+        let mut view = View::open(&mut *store)?;
+        view.meta.now = view.meta.now.max(self.now);
+        slice(&mut view)
+    }
+
+    /// The cluster time, as far as this reader knows.
+    pub fn now(&self) -> Result<Time, Fault> {
+        self.read(|view| Ok(view.meta.now))
+    }
+
+    /// Whether a call with this key has been applied. If so, [`crate::Op::Recall`] gets its reply.
+    pub fn remembers(&self, key: &CallKey) -> Result<bool, Fault> {
+        self.read(|view| Ok(view.memo(key.key.0)?.is_some()))
+    }
+
+    /// When a tick next has something to do.
+    pub fn next_due(&self) -> Result<Option<Time>, Fault> {
+        self.read(|view| {
+            let mut times = Vec::from_iter(view.meta.forget_at);
+            for clock in Clock::ALL {
+                times.extend(view.first_due(clock)?.map(|(time, ..)| time));
+            }
+            Ok(times.into_iter().min())
+        })
+    }
+}

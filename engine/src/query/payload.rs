@@ -1,0 +1,168 @@
+//! Checks payloads against their table, and keeps compiled schemas and rules.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use jsonschema::{PatternOptions, Validator};
+use keelq_api::decode::clip;
+use keelq_api::{self as api, Code, PayloadType, Problem, limits};
+use parking_lot::Mutex;
+use serde_json::Value;
+
+use super::fields::invalid;
+use crate::condition::Condition;
+use crate::model::{Digest, Table};
+
+/// A cache starts over when it has this many items.
+const CACHED: usize = 4_096;
+
+/// Compiling costs far more than one enqueue does.
+#[derive(Default)]
+pub struct Compiled {
+    schemas: Mutex<HashMap<Digest, Arc<Validator>>>,
+    rules: Mutex<HashMap<Digest, Arc<Condition>>>,
+}
+
+impl Compiled {
+    pub fn schema<E>(&self, digest: Digest, text: impl FnOnce() -> Result<String, E>) -> Result<Arc<Validator>, E>
+    where
+        E: From<Problem>,
+    {
+        cached(&self.schemas, digest, || Ok(compile(&parse_schema(&text()?)?)?))
+    }
+
+    pub fn rule(&self, text: &str) -> Result<Arc<Condition>, Problem> {
+        cached(&self.rules, Digest::of(text), || Condition::parse(text))
+    }
+}
+
+fn cached<T, E>(
+    cache: &Mutex<HashMap<Digest, Arc<T>>>,
+    digest: Digest,
+    make: impl FnOnce() -> Result<T, E>,
+) -> Result<Arc<T>, E> {
+    if let Some(found) = cache.lock().get(&digest) {
+        return Ok(found.clone());
+    }
+    let (made, mut cache) = (Arc::new(make()?), cache.lock());
+    if cache.len() >= CACHED {
+        cache.clear();
+    }
+    cache.insert(digest, made.clone());
+    Ok(made)
+}
+
+/// A payload that fits its table.
+pub struct Payload {
+    pub bytes: Bytes,
+    pub is_json: bool,
+    /// What counts against limits: text without its quotes and escapes, bytes without their base64.
+    pub size: usize,
+}
+
+pub fn check(message: &api::Message, table: &Table, schema: Option<&Validator>) -> Result<Payload, Problem> {
+    let name = &table.name;
+    let payload = match (&message.payload, &message.payload_base64, table.payload_type) {
+        (Some(_), Some(_), _) | (None, None, _) => {
+            return Err(Code::InvalidArgument.because("give exactly one of payload and payload_base64"));
+        }
+        (None, Some(_), PayloadType::Json) => {
+            return Err(Code::PayloadMismatch.because(format!("table \"{name}\" takes JSON; send it in \"payload\"")));
+        }
+        (Some(json), None, PayloadType::Raw) if !json.get().starts_with('"') => {
+            let detail = format!("table \"{name}\" is raw; send a string in \"payload\", or \"payload_base64\"");
+            return Err(Code::PayloadMismatch.because(detail));
+        }
+        (None, Some(api::Base64(bytes)), _) => Payload { bytes: bytes.clone(), is_json: false, size: bytes.len() },
+        (Some(json), None, _) => {
+            let (text, bytes) = (json.get(), Bytes::copy_from_slice(json.get().as_bytes()));
+            Payload { bytes, is_json: true, size: json_size(text).map_err(|problem| problem.at("payload"))? }
+        }
+    };
+    if payload.size as u64 > table.max_payload_bytes {
+        let (size, limit) = (payload.size, table.max_payload_bytes);
+        let detail = format!("a payload of {size} bytes is over the max_payload_bytes of table \"{name}\", {limit}");
+        return Err(Code::TooLarge.because(detail));
+    }
+    if let Some(schema) = schema {
+        let mismatch = |why: String| {
+            Code::PayloadMismatch.because(format!("the payload does not meet the schema of table \"{name}\": {why}"))
+        };
+        let value = serde_json::from_slice(&payload.bytes).map_err(|error| mismatch(error.to_string()))?;
+        if let Err(error) = schema.validate(&value) {
+            // Masked, because errors reach logs and payloads must not.
+            return Err(mismatch(clip(&format!("at \"{}\", {}", error.instance_path(), error.masked()), 400)));
+        }
+    }
+    Ok(payload)
+}
+
+fn json_size(json: &str) -> Result<usize, Problem> {
+    if !json.starts_with('"') {
+        return check_depth(json).map(|()| json.len());
+    }
+    if !json.contains('\\') {
+        return Ok(json.len() - 2);
+    }
+    let text = serde_json::from_str::<String>(json);
+    text.map(|text| text.len()).map_err(|_| Code::InvalidArgument.because("it is not Unicode; use payload_base64"))
+}
+
+/// `json` must be valid.
+fn check_depth(json: &str) -> Result<(), Problem> {
+    let (mut depth, mut in_string, mut bytes) = (0, false, json.bytes());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => drop(bytes.next()),
+            b'"' => in_string = !in_string,
+            b'[' | b'{' if !in_string => depth += 1,
+            b']' | b'}' if !in_string => depth -= 1,
+            _ => {}
+        }
+        if depth > limits::JSON_DEPTH {
+            let detail = format!("it is nested deeper than the limit of {}", limits::JSON_DEPTH);
+            return Err(Code::InvalidArgument.because(detail));
+        }
+    }
+    Ok(())
+}
+
+/// Checks a new table's schema, and returns a digest that white space and the order of keys do not change.
+pub fn check_schema(text: &str) -> Result<Digest, Problem> {
+    if text.len() > limits::SCHEMA_BYTES {
+        return Err(Code::TooLarge.because(format!("it is over the limit of {} bytes", limits::SCHEMA_BYTES)));
+    }
+    check_depth(text)?;
+    let mut schema = parse_schema(text)?;
+    if properties(&schema) > limits::SCHEMA_PROPERTIES {
+        let detail = format!("it has more than the limit of {} properties", limits::SCHEMA_PROPERTIES);
+        return Err(Code::InvalidArgument.because(detail));
+    }
+    compile(&schema)?;
+    schema.sort_all_objects();
+    Ok(Digest::of(schema.to_string()))
+}
+
+fn parse_schema(text: &str) -> Result<Value, Problem> {
+    serde_json::from_str(text).map_err(|error| invalid("JSON", error.to_string()))
+}
+
+fn properties(schema: &Value) -> usize {
+    match schema {
+        Value::Array(items) => items.iter().map(properties).sum(),
+        Value::Object(fields) => {
+            let own = fields.get("properties").and_then(Value::as_object).map_or(0, |named| named.len());
+            own + fields.values().map(properties).sum::<usize>()
+        }
+        _ => 0,
+    }
+}
+
+fn compile(schema: &Value) -> Result<Validator, Problem> {
+    // The default engine for `pattern` backtracks, and a user could make it run for ever.
+    jsonschema::options().with_pattern_options(PatternOptions::regex()).build(schema).map_err(|error| {
+        let why = clip(&error.to_string(), 400);
+        Code::InvalidArgument.because(format!("it is not a usable JSON Schema (no $ref may point outside it): {why}"))
+    })
+}

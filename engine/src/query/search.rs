@@ -1,0 +1,244 @@
+//! A dequeue, before the log: is there anything for it, and if it has to scan, what?
+
+use std::time::Duration;
+
+use keelq_api::{self as api, Code, Mode, Navigation, Problem, Uuid, Visibility, limits};
+
+use super::fields::{self, invalid, refuse_given};
+use super::{Reader, cursor, walk};
+use crate::command::{Choice, Grip, Mark, Take};
+use crate::condition::Condition;
+use crate::error::Result;
+use crate::model::{Digest, Place, Stage, Uid};
+use crate::outcome::{Item, Taken};
+use crate::pick::Picker;
+use crate::{Error, Fault, Op, Outcome, render};
+
+const CURSOR: char = 'd';
+/// A scan names this many matches more than it wants, so that dequeuers that race for the head all get some.
+const SPARE_MARKS: usize = 32;
+
+/// A dequeue request that has been checked.
+#[derive(Clone, Debug)]
+pub struct Search {
+    pub(super) take: Take,
+    pub(super) mode: Mode,
+    pub(super) filter: Option<Condition>,
+    /// The group of the message that the cursor is after.
+    pub(super) cursor_group: Option<Uid>,
+    with_payload: bool,
+}
+
+/// What a dequeue would find now.
+#[derive(Debug)]
+pub struct Look {
+    pub found: Option<Found>,
+    /// A wait inside a transaction ends after this.
+    pub patience: Option<Duration>,
+}
+
+/// A dequeue that is worth a log entry.
+#[derive(Debug)]
+pub struct Found {
+    pub op: Op,
+    /// How many messages are ready, if it would take whichever of them are first.
+    pub supply: Option<u64>,
+}
+
+/// What a blocked dequeue waits for.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Watch {
+    /// Folded, as is the consumer.
+    pub queue: String,
+    pub consumer: Option<String>,
+    pub txn: Option<Uuid>,
+    pub correlation: Option<Digest>,
+    /// It will not take just any message.
+    pub is_picky: bool,
+}
+
+impl Search {
+    /// `POST /v1/queues/{queue}/dequeue`.
+    pub fn new(queue: &str, request: &api::Dequeue) -> Result<Self, Problem> {
+        let (mode, navigation) = (request.mode.unwrap_or(Mode::Remove), request.navigation);
+        let (choice, filter) = choice(request)?;
+        let (mut from, mut cursor_group) = cursor::read(CURSOR, request.cursor.as_deref())?;
+        if navigation == Some(Navigation::FirstMessage) {
+            (from, cursor_group) = Default::default();
+        }
+        let take = Take {
+            queue: queue.parse()?,
+            consumer: fields::name("consumer", request.consumer.as_deref())?,
+            txn: request.txn.map(Uid::from),
+            grip: grip(request, mode)?,
+            choice,
+            navigation: navigation.unwrap_or(Navigation::NextMessage),
+            from,
+            max: fields::count("max", request.max, 1, limits::MESSAGES_PER_CALL)? as u32,
+            per_key: fields::count("per_key", request.per_key, 1, limits::MESSAGES_PER_CALL)? as u32,
+        };
+        Ok(Search { take, mode, filter, cursor_group, with_payload: request.with_payload.unwrap_or(true) })
+    }
+
+    /// Whether it changes nothing, and so goes to [`Reader::browse`], not to [`Reader::look`].
+    pub fn is_browse(&self) -> bool {
+        self.mode == Mode::Browse
+    }
+
+    /// Whether it may have to read the whole queue.
+    pub fn scans(&self) -> bool {
+        self.filter.is_some()
+    }
+
+    /// The most messages that it takes.
+    pub fn max(&self) -> u64 {
+        self.take.max.into()
+    }
+
+    /// What to wake it for.
+    pub fn watch(&self) -> Watch {
+        let take = &self.take;
+        let moves_on = take.navigation == Navigation::NextTransaction || take.from != Place::default();
+        Watch {
+            queue: take.queue.folded(),
+            consumer: take.consumer.as_ref().map(|name| name.folded()),
+            txn: take.txn.map(Uuid::from),
+            correlation: self.correlation(),
+            is_picky: self.scans() || moves_on || !matches!(take.choice, Choice::Any),
+        }
+    }
+
+    pub(super) fn correlation(&self) -> Option<Digest> {
+        match self.take.choice {
+            Choice::Correlation(digest) => Some(digest),
+            _ => None,
+        }
+    }
+
+    /// The reply, given the outcome of its op. With none, it is the empty reply.
+    pub fn reply(&self, outcome: Option<Outcome>) -> Result<api::Dequeued, Fault> {
+        let taken = match outcome {
+            None => Taken::default(),
+            Some(Outcome::Taken(taken)) => taken,
+            Some(other) => return Err(render::unexpected(&other)),
+        };
+        let group = taken.items.last().map_or(self.cursor_group, |item| item.entry.group());
+        let from = taken.last.map_or_else(|| self.take.from.clone(), |place| place.successor());
+        let messages = taken.items.iter().map(|item| render::delivery(item, self.with_payload, !self.is_browse()));
+        Ok(api::Dequeued {
+            messages: messages.collect::<Result<_, _>>()?,
+            end_of_group: taken.end_of_group,
+            cursor: (self.mode != Mode::Remove).then(|| cursor::write(CURSOR, &(from, group))),
+        })
+    }
+
+    pub(super) fn accepts(&self, item: &Item) -> Result<bool, Fault> {
+        self.filter.as_ref().map_or(Ok(true), |filter| walk::meets(item, filter))
+    }
+}
+
+fn choice(request: &api::Dequeue) -> Result<(Choice, Option<Condition>), Problem> {
+    let correlation = fields::text("correlation", request.correlation.as_deref(), limits::NAME_CHARS)?;
+    match (request.msgid, correlation, request.correlation_like.as_deref(), request.condition.as_deref()) {
+        (Some(id), None, None, None) => Ok((Choice::Id(id.into()), None)),
+        (None, Some(correlation), None, None) => Ok((Choice::Correlation(Digest::of(correlation)), None)),
+        (None, None, Some(pattern), None) => {
+            let like = Condition::correlation_like(pattern).map_err(|problem| problem.at("correlation_like"))?;
+            Ok((Choice::Any, Some(like)))
+        }
+        (None, None, None, condition) => Ok((Choice::Any, fields::condition("condition", condition)?)),
+        _ => {
+            Err(Code::InvalidArgument.because("give at most one of msgid, correlation, correlation_like and condition"))
+        }
+    }
+}
+
+fn grip(request: &api::Dequeue, mode: Mode) -> Result<Grip, Problem> {
+    let immediate = request.visibility == Some(Visibility::Immediate);
+    if mode == Mode::Remove {
+        refuse_given([("cursor", request.cursor.is_some())], "a remove always takes the most urgent message")?;
+    }
+    let grip = match (mode, request.txn) {
+        (Mode::Browse, _) => Grip::Lock,
+        (Mode::Locked, None) => {
+            return Err(Code::TransactionRequired.because("a lock lasts until its transaction ends; give a txn"));
+        }
+        (Mode::Locked, Some(_)) if immediate => return Err(invalid("visibility", "a lock cannot be immediate")),
+        (Mode::Locked, Some(_)) => Grip::Lock,
+        (Mode::Remove, _) if immediate => Grip::Immediate,
+        (Mode::Remove, Some(_)) => Grip::Remove,
+        (Mode::Remove, None) => return Ok(Grip::Lease(fields::positive("lease", request.lease)?)),
+    };
+    refuse_given([("lease", request.lease.is_some())], "only an on_commit remove with no txn takes a lease")?;
+    Ok(grip)
+}
+
+impl Reader<'_> {
+    /// Looks for what a remove or a lock could take. A scan may skip what is ahead of `from`.
+    pub fn look(&self, search: &Search, from: &Place) -> Result<Look> {
+        let take = &search.take;
+        let (mut look, must_scan) = self.read(|view| {
+            let txn = take.txn.map(|id| view.open_txn(id)).transpose()?;
+            let mut look = Look { found: None, patience: txn.map(|txn| txn.patience()) };
+            let Some(picker) = Picker::new(view, take)? else { return Ok((look, false)) };
+            let site = &picker.site;
+            let must_scan = match take.choice {
+                Choice::Id(_) => false,
+                Choice::Correlation(_) if site.is_grouped() => true,
+                _ => search.scans() || (site.queue.is_exception && take.consumer.is_some()),
+            };
+            if must_scan {
+                // A dequeue that is confined to a group is answered at once, even with nothing.
+                look.found = picker.confined_to().map(|_| among(take, Vec::new()));
+                return Ok((look, true));
+            }
+            let picked = picker.pick(view, 1)?;
+            let first = picked.entries.first().or(picked.overdue.first());
+            if first.is_some() || picker.confined_to().is_some() {
+                let shared = first.is_some_and(|entry| entry.stage() == Stage::Ready) && !search.watch().is_picky;
+                let ready = view.lane_tally(site.lane.id)?[Stage::Ready] as u64;
+                look.found = Some(Found { op: Op::Take(take.clone()), supply: shared.then_some(ready) });
+            }
+            Ok::<_, Error>((look, false))
+        })?;
+        if must_scan {
+            let from = if look.found.is_some() { &take.from } else { from.max(&take.from) };
+            let marks = self.scan(search, from.clone())?;
+            if !marks.is_empty() {
+                look.found = Some(among(take, marks));
+            }
+        }
+        Ok(look)
+    }
+
+    fn scan(&self, search: &Search, mut from: Place) -> Result<Vec<Mark>> {
+        let (max, mut marks) = (search.take.max as usize, Vec::new());
+        while marks.len() < max {
+            let slice = self.read(|view| {
+                let Some(picker) = Picker::new(view, &search.take)? else { return Ok(None) };
+                let offers = picker.offers(view, &from, walk::SLICE)?;
+                let items = walk::load(view, &picker.site, offers)?;
+                let Some(last) = items.last() else { return Ok(None) };
+                from = last.entry.place.successor();
+                let mut free = Vec::new();
+                for item in items {
+                    if picker.may_take(view, &item.entry)? {
+                        free.push(item);
+                    }
+                }
+                Ok::<_, Error>(Some(free))
+            })?;
+            let Some(items) = slice else { break };
+            for item in &items {
+                if marks.len() < max + SPARE_MARKS && search.accepts(item)? {
+                    marks.push(Mark::from(&item.entry));
+                }
+            }
+        }
+        Ok(marks)
+    }
+}
+
+fn among(take: &Take, marks: Vec<Mark>) -> Found {
+    Found { op: Op::Take(Take { choice: Choice::Among(marks), ..take.clone() }), supply: None }
+}

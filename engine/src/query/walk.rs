@@ -1,0 +1,217 @@
+//! Walks all the entries of a queue in slices, for a table's view, a purge or a redrive.
+
+use std::collections::BTreeSet;
+
+use keelq_api::{self as api, Code, Consumer, Name, Problem, State};
+use serde::{Deserialize, Serialize};
+
+use super::{Reader, fields};
+use crate::command::{Mark, Sweep};
+use crate::condition::{Condition, Facts};
+use crate::error::Result;
+use crate::keys::key;
+use crate::model::{Content, Digest, Entry, LaneId, Place, QueueId, Stage, Time, Uid};
+use crate::outcome::Item;
+use crate::pick::check_multi_consumer;
+use crate::view::{Site, View};
+use crate::{Error, Fault, Op, Outcome, codec, render};
+
+/// Entries read under one hold of the lock.
+pub const SLICE: usize = 256;
+const SLICE_BYTES: usize = 4 << 20;
+/// Entries that one log entry purges or redrives, at least.
+const SWEEP_MARKS: usize = 768;
+
+/// The first of some entries with their messages: as many as one slice may read, and at least one.
+pub fn load(view: &mut View, site: &Site, entries: Vec<Entry>) -> Result<Vec<Item>, Fault> {
+    let (mut items, mut bytes) = (Vec::new(), 0);
+    for entry in entries {
+        let item = view.item(site, entry)?;
+        bytes += item.content.len();
+        items.push(item);
+        if bytes >= SLICE_BYTES {
+            break;
+        }
+    }
+    Ok(items)
+}
+
+pub fn meets(item: &Item, condition: &Condition) -> Result<bool, Fault> {
+    let content = Content::decode(&item.content)?;
+    let facts = Facts::new(item.message.priority, item.message.enqueued, &content);
+    Ok(condition.holds(&facts.with_history(item.entry.attempts, item.entry.exception.as_deref())))
+}
+
+/// Which entries are wanted. One must meet all that is given.
+#[derive(Clone, Debug, Default)]
+pub struct Criteria {
+    pub state: Option<State>,
+    pub consumer: Option<Consumer>,
+    /// Sorted, each once.
+    pub ids: Option<Vec<Uid>>,
+    pub correlation: Option<Digest>,
+    pub condition: Option<Condition>,
+}
+
+/// A position in a queue: lanes go by their consumers' names.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Position {
+    pub consumer: String,
+    /// How many of the criteria's ids are done with, in this lane.
+    pub ids_done: usize,
+    pub from: Place,
+}
+
+impl Position {
+    /// The position right after an item, in a walk with at most one id.
+    pub fn after(item: &Item) -> Self {
+        let consumer = item.label.consumer.as_ref().map(Consumer::folded).unwrap_or_default();
+        Position { consumer, ids_done: 0, from: item.entry.place.successor() }
+    }
+
+    fn after_lane(consumer: &str) -> Self {
+        Position { consumer: format!("{consumer}\0"), ..Self::default() }
+    }
+}
+
+impl Reader<'_> {
+    /// The wanted entries of the next slice, which may be none; `None` at the end of the queue.
+    pub(super) fn walk(&self, queue: QueueId, criteria: &Criteria, at: &mut Position) -> Result<Option<Vec<Item>>> {
+        let Some(slice) = self.read(|view| criteria.slice(view, queue, at))? else { return Ok(None) };
+        let mut wanted = Vec::new();
+        for item in slice {
+            if criteria.accepts(&item)? {
+                wanted.push(item);
+            }
+        }
+        Ok(Some(wanted))
+    }
+}
+
+impl Criteria {
+    fn slice(&self, view: &mut View, queue: QueueId, at: &mut Position) -> Result<Option<Vec<Item>>, Fault> {
+        let prefix = key!(LaneName, queue);
+        let Some((key, lane)) = view.scan(&prefix, at.consumer.as_bytes(), 1)?.pop() else { return Ok(None) };
+        let site = view.sure_site(codec::decode::<LaneId>(&lane)?)?;
+        let consumer = String::from_utf8_lossy(&key[prefix.len()..]).into_owned();
+        if consumer != at.consumer {
+            *at = Position { consumer, ..Position::default() };
+        }
+        let items = match &self.ids {
+            _ if !site.queue.is_exception && self.consumer.is_some() && self.consumer != site.lane.consumer => None,
+            Some(ids) => by_ids(view, &site, ids, at)?,
+            None => {
+                let entries = view.entries(site.lane.id, self.stages(), self.correlation, &at.from, SLICE)?;
+                let items = load(view, &site, entries)?;
+                items.last().map(|last| at.from = last.entry.place.successor()).map(|()| items)
+            }
+        };
+        if items.is_none() {
+            *at = Position::after_lane(&at.consumer);
+        }
+        Ok(Some(items.unwrap_or_default()))
+    }
+
+    fn stages(&self) -> &'static [Stage] {
+        use Stage::*;
+        match self.state {
+            None => &[Waiting, Parked, Ready, Held, Processed],
+            Some(State::Waiting) => &[Waiting],
+            Some(State::Ready | State::Expired) => &[Parked, Ready, Held],
+            Some(State::Processed) => &[Processed],
+        }
+    }
+
+    fn accepts(&self, item: &Item) -> Result<bool, Fault> {
+        Ok(item.entry.stage() != Stage::Staged
+            && self.state.is_none_or(|state| state == render::state(item))
+            && self.consumer.as_ref().is_none_or(|consumer| Some(consumer) == render::consumer(item))
+            && self.correlation.is_none_or(|correlation| Some(correlation) == item.entry.correlation)
+            && self.condition.as_ref().map_or(Ok(true), |condition| meets(item, condition))?)
+    }
+}
+
+/// The entries of the next id, or `None` after the last.
+fn by_ids(view: &mut View, site: &Site, ids: &[Uid], at: &mut Position) -> Result<Option<Vec<Item>>, Fault> {
+    let Some(&id) = ids.get(at.ids_done) else { return Ok(None) };
+    let mut entries = view.entries_of(site.lane.id, id)?;
+    entries.retain(|entry| entry.place >= at.from);
+    let count = entries.len();
+    let items = load(view, site, entries)?;
+    match items.last() {
+        Some(last) if items.len() < count => at.from = last.entry.place.successor(),
+        _ => (at.ids_done, at.from) = (at.ids_done + 1, Place::default()),
+    }
+    Ok(Some(items))
+}
+
+/// A purge or a redrive in progress. It makes one op after another, and is told how each went.
+///
+/// Every op must go under the same idempotency key, for the count is kept in its memo.
+#[derive(Clone, Debug)]
+pub struct Sweeper {
+    name: Name,
+    redrive: bool,
+    criteria: Criteria,
+    queue: Option<QueueId>,
+    horizon: Option<Time>,
+    at: Position,
+}
+
+impl Sweeper {
+    /// `POST /v1/queues/{queue}/purge`, or `/redrive`.
+    pub fn new(queue: &str, redrive: bool, selection: &api::Selection) -> Result<Self, Problem> {
+        let api::Selection { all, state, consumer, condition, msgids } = selection;
+        if *all != Some(true) && state.is_none() && consumer.is_none() && condition.is_none() && msgids.is_none() {
+            let detail = "choose messages by state, consumer, condition or msgids, or say \"all\": true";
+            return Err(Code::InvalidArgument.because(detail));
+        }
+        let sorted = |ids: &Vec<api::Uuid>| Vec::from_iter(ids.iter().map(|&id| id.into()).collect::<BTreeSet<Uid>>());
+        let criteria = Criteria {
+            state: *state,
+            consumer: fields::name("consumer", consumer.as_deref())?,
+            ids: msgids.as_ref().map(sorted),
+            correlation: None,
+            condition: fields::condition("condition", condition.as_deref())?,
+        };
+        Ok(Sweeper { name: queue.parse()?, redrive, criteria, queue: None, horizon: None, at: Position::default() })
+    }
+
+    /// The next op. The first only fixes the moment from which later messages are left alone.
+    pub fn next(&mut self, reader: &Reader) -> Result<Op> {
+        let (mut marks, mut last) = (Vec::new(), false);
+        match self.queue.zip(self.horizon) {
+            None => self.queue = Some(reader.read(|view| self.check(view))?),
+            Some((queue, horizon)) => {
+                while marks.len() < SWEEP_MARKS && !last {
+                    let items = reader.walk(queue, &self.criteria, &mut self.at)?;
+                    last = items.is_none();
+                    let entries = items.iter().flatten().map(|item| &item.entry);
+                    let chosen = entries.filter(|entry| entry.arrived <= horizon && self.applies_to(entry));
+                    marks.extend(chosen.map(|entry| (Mark::from(entry), entry.stage() == Stage::Processed)));
+                }
+            }
+        }
+        Ok(Op::Sweep(Sweep { redrive: self.redrive, horizon: self.horizon, marks, last }))
+    }
+
+    /// Takes the outcome of an op, and gives the reply if that was the last.
+    pub fn advance(&mut self, outcome: &Outcome) -> Result<Option<api::Count>, Fault> {
+        let Outcome::Swept(progress) = outcome else { return Err(render::unexpected(outcome)) };
+        self.horizon = Some(progress.horizon);
+        Ok(progress.done.then_some(api::Count { count: progress.count }))
+    }
+
+    fn check(&self, view: &mut View) -> Result<QueueId, Error> {
+        let queue = view.queue_named(&self.name)?;
+        if self.criteria.consumer.is_some() && !queue.is_exception {
+            check_multi_consumer(&queue)?;
+        }
+        Ok(queue.id)
+    }
+
+    fn applies_to(&self, entry: &Entry) -> bool {
+        entry.stage() != Stage::Held
+            && (!self.redrive || entry.exception.is_some() || entry.stage() == Stage::Processed)
+    }
+}

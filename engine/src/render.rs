@@ -1,0 +1,219 @@
+//! Turns outcomes and stored rows into the API's replies.
+
+use keelq_api::{
+    self as api, Consumer, Grouping, HeaderValue, QueueType, Retries, State, TransactionState, Uuid, Wait,
+};
+use serde_json::Number;
+use serde_json::value::RawValue;
+
+use crate::command::Receipt;
+use crate::model::{Agent, Content, Header, Span, Stage, Tally, Terms};
+use crate::outcome::{Item, QueueSummary, Stored, TableSummary, TxnSummary};
+use crate::{Fault, Outcome};
+
+/// The reply to a create, an alter, a drop, a start, a stop or a subscriber change.
+#[derive(Debug, serde::Serialize)]
+#[serde(untagged)]
+pub enum Thing {
+    Table(Box<api::Table>),
+    Queue(Box<api::Queue>),
+    Subscriber(api::Subscriber),
+    Staged(api::Staged),
+    Gone(api::Empty),
+}
+
+/// The thing that a change was about, and whether the change made it.
+pub fn changed(outcome: Outcome) -> Result<(Thing, bool), Fault> {
+    Ok(match outcome {
+        Outcome::Table { table: summary, created } => (Thing::Table(Box::new(table(*summary)?)), created),
+        Outcome::Queue { queue: summary, created } => (Thing::Queue(Box::new(queue(*summary))), created),
+        Outcome::Subscriber { terms, tally, created } => (Thing::Subscriber(subscriber(terms, tally)), created),
+        Outcome::Staged { txn } => (Thing::Staged(api::Staged { txn: txn.into() }), false),
+        Outcome::Done => (Thing::Gone(api::Empty {}), false),
+        other => return Err(unexpected(&other)),
+    })
+}
+
+/// The reply to an enqueue.
+pub fn enqueued(outcome: Outcome) -> Result<api::Enqueued, Fault> {
+    match &outcome {
+        Outcome::Enqueued(parcels) if parcels.len() == 1 => Ok(stored(&parcels[0])),
+        other => Err(unexpected(other)),
+    }
+}
+
+/// The reply to `/v1/commit`.
+pub fn committed(outcome: Outcome) -> Result<api::Committed, Fault> {
+    let Outcome::Enqueued(parcels) = &outcome else { return Err(unexpected(&outcome)) };
+    let (ids, duplicates) = parcels.iter().map(stored).map(|reply| (reply.ids, reply.duplicates)).unzip();
+    Ok(api::Committed { ids, duplicates })
+}
+
+/// The reply to an ack, a nack or an extend of these receipts.
+pub fn settled(outcome: Outcome, receipts: &[String]) -> Result<api::Settled, Fault> {
+    let Outcome::Settled(stale) = &outcome else { return Err(unexpected(&outcome)) };
+    Ok(api::Settled { stale: stale.iter().filter_map(|&index| receipts.get(index as usize).cloned()).collect() })
+}
+
+/// The reply to a transaction's begin, extend, commit or rollback.
+pub fn transaction(outcome: Outcome) -> Result<api::Transaction, Fault> {
+    match outcome {
+        Outcome::Open(txn) => Ok(open(txn)),
+        Outcome::Ended { txn, state } => Ok(ended(txn.into(), state)),
+        other => Err(unexpected(&other)),
+    }
+}
+
+/// The reply to a start or a stop of the time manager.
+pub fn time_manager(outcome: Outcome) -> Result<api::TimeManager, Fault> {
+    let Outcome::TimeManager { running } = outcome else { return Err(unexpected(&outcome)) };
+    Ok(api::TimeManager { running })
+}
+
+/// Each op has its own kind of outcome, and a memo answers only the request that made it.
+pub(crate) fn unexpected(outcome: &Outcome) -> Fault {
+    Fault::Damaged(format!("a call got an outcome of another kind, {:?}", std::mem::discriminant(outcome)))
+}
+
+fn stored(stored: &Stored) -> api::Enqueued {
+    let duplicates = stored.duplicates.iter().map(|&index| index as usize).collect();
+    api::Enqueued { ids: stored.ids.iter().map(Uuid::from).collect(), duplicates }
+}
+
+pub(crate) fn table(TableSummary { table, schema }: TableSummary) -> Result<api::Table, Fault> {
+    Ok(api::Table {
+        name: table.name.to_string(),
+        owner: table.owner,
+        payload_type: table.payload_type,
+        payload_schema: schema.map(|text| json(text.as_bytes())).transpose()?,
+        sort_list: table.sort_list,
+        multiple_consumers: table.multiple_consumers,
+        message_grouping: if table.grouped { Grouping::Transactional } else { Grouping::None },
+        storage: api::Storage {
+            max_payload_bytes: table.max_payload_bytes,
+            max_messages: table.max_messages,
+            max_bytes: table.max_bytes,
+        },
+        comment: table.comment,
+    })
+}
+
+pub(crate) fn queue(QueueSummary { queue, table, tally, oldest_ready_age }: QueueSummary) -> api::Queue {
+    let settings = queue.settings;
+    api::Queue {
+        name: queue.name.to_string(),
+        table: table.to_string(),
+        owner: queue.owner,
+        queue_type: if queue.is_exception { QueueType::Exception } else { QueueType::Normal },
+        enqueue_enabled: queue.enqueue_enabled,
+        dequeue_enabled: queue.dequeue_enabled,
+        max_retries: settings.max_retries.map_or(Retries::Forever, Retries::Times),
+        retry_delay: settings.retry_delay.into(),
+        retry_backoff: settings.retry_backoff,
+        max_retry_delay: settings.max_retry_delay.into(),
+        retention_time: settings.retention.map_or(Wait::Forever, |span| Wait::For(span.into())),
+        dedup_window: settings.dedup_window.into(),
+        max_age: settings.max_age.map(Into::into),
+        tags: settings.tags,
+        exception_queue: settings.exception_queue.map(|name| name.to_string()),
+        delay: settings.delay.into(),
+        lease: settings.lease.into(),
+        comment: settings.comment,
+        oldest_ready_age: oldest_ready_age.map(Into::into),
+        counts: counts(tally, queue.is_exception),
+    }
+}
+
+pub(crate) fn subscriber(Terms { agent, rule }: Terms, tally: Tally) -> api::Subscriber {
+    let Agent { name, address, protocol } = agent;
+    api::Subscriber { name: name.to_string(), address, protocol, rule, counts: counts(tally, false) }
+}
+
+fn counts(tally: Tally, is_exception: bool) -> api::Counts {
+    let count = |stage| tally[stage] as u64;
+    let free = count(Stage::Ready) + count(Stage::Parked);
+    let (ready, expired) = if is_exception { (0, free) } else { (free, 0) };
+    let (waiting, held, processed) = (count(Stage::Waiting), count(Stage::Held), count(Stage::Processed));
+    api::Counts { waiting, ready, held, processed, expired }
+}
+
+pub(crate) fn open(txn: TxnSummary) -> api::Transaction {
+    api::Transaction {
+        txn: txn.id.into(),
+        state: TransactionState::Open,
+        owner: Some(txn.owner),
+        begin_time: Some(txn.began.into()),
+        timeout: Some(txn.timeout.into()),
+        deadline: Some(txn.deadline.into()),
+        entries: Some(txn.entries),
+    }
+}
+
+pub(crate) fn ended(txn: Uuid, state: TransactionState) -> api::Transaction {
+    api::Transaction { txn, state, owner: None, begin_time: None, timeout: None, deadline: None, entries: None }
+}
+
+pub(crate) fn state(item: &Item) -> State {
+    match item.entry.stage() {
+        Stage::Waiting => State::Waiting,
+        Stage::Processed => State::Processed,
+        _ if item.label.is_exception => State::Expired,
+        _ => State::Ready,
+    }
+}
+
+pub(crate) fn consumer(item: &Item) -> Option<&Consumer> {
+    if item.label.is_exception { item.entry.failed_consumer() } else { item.label.consumer.as_ref() }
+}
+
+/// Only the dequeue that took a lease may show its receipt.
+pub(crate) fn delivery(item: &Item, with_payload: bool, with_receipt: bool) -> Result<api::Delivery, Fault> {
+    let (Item { entry, message, .. }, Content { properties, payload }) = (item, Content::decode(&item.content)?);
+    let agent = |Agent { name, address, protocol }| api::Agent { name: name.to_string(), address, protocol };
+    let exception = entry.exception.as_ref().map(|exception| api::Exception {
+        reason: exception.reason,
+        queue: exception.queue_name.to_string(),
+        consumer: exception.consumer.as_ref().map(Consumer::to_string),
+        time: exception.time.into(),
+        detail: exception.detail.clone(),
+    });
+    Ok(api::Delivery {
+        id: message.id.into(),
+        queue: item.label.queue.as_str().to_owned(),
+        state: state(item),
+        attempts: entry.attempts,
+        deliveries: entry.deliveries,
+        enqueue_time: message.enqueued.into(),
+        priority: message.priority,
+        payload: (with_payload && properties.is_json).then(|| json(&payload)).transpose()?,
+        payload_base64: (with_payload && !properties.is_json).then_some(api::Base64(payload)),
+        delay: Some(message.delay).filter(|&delay| delay > Span(0)).map(Into::into),
+        expiration: message.expiration.map(Into::into),
+        correlation: properties.correlation,
+        recipients: properties.recipients.into_iter().map(agent).collect(),
+        exception_queue: properties.exception_queue.map(|name| name.to_string()),
+        headers: properties.headers.into_iter().filter_map(|(name, value)| Some((name, header(value)?))).collect(),
+        content_type: properties.content_type,
+        reply_to: properties.reply_to,
+        ordering_key: properties.ordering_key,
+        consumer: consumer(item).map(Consumer::to_string),
+        receipt: with_receipt.then(|| Receipt::of(entry)).flatten().map(|receipt| receipt.to_text()),
+        held_until: item.held_until.map(Into::into),
+        group: message.group.map(Uuid::from),
+        exception: exception.map(Box::new),
+    })
+}
+
+/// Every number was JSON when it came in, so none is lost here.
+fn header(header: Header) -> Option<HeaderValue> {
+    match header {
+        Header::Text(text) => Some(HeaderValue::Text(text)),
+        Header::Bool(flag) => Some(HeaderValue::Bool(flag)),
+        Header::Integer(number) => Number::from_i128(number).map(HeaderValue::Number),
+        Header::Float(number) => Number::from_f64(number).map(HeaderValue::Number),
+    }
+}
+
+fn json(bytes: &[u8]) -> Result<Box<RawValue>, Fault> {
+    serde_json::from_slice(bytes).map_err(|error| Fault::Damaged(format!("stored JSON does not parse: {error}")))
+}

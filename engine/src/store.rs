@@ -1,0 +1,94 @@
+//! The ordered key-value store under the engine, and its simplest implementation.
+
+use std::collections::BTreeMap;
+use std::ops::{Bound, Range};
+
+use bytes::Bytes;
+use smallvec::SmallVec;
+
+use crate::Fault;
+
+/// A key. The common ones fit inline.
+pub type Key = SmallVec<[u8; 40]>;
+
+/// An ordered map of bytes, in which reads see every earlier write.
+///
+/// Writes cannot fail: they go to memory, and whoever owns the store makes them durable. Reads take
+/// `&mut self` so that a store may learn from them.
+pub trait Store: Send {
+    /// The value of a key.
+    fn get(&mut self, key: &[u8]) -> Result<Option<Bytes>, Fault>;
+
+    /// The first `limit` rows of a range, in order.
+    fn scan(&mut self, range: Range<&[u8]>, limit: usize) -> Result<Vec<(Key, Bytes)>, Fault>;
+
+    /// Writes a key that may exist.
+    fn put(&mut self, key: Key, value: Bytes);
+
+    /// Writes a key that does not exist, which lets a later delete cancel it in memory.
+    fn insert(&mut self, key: Key, value: Bytes);
+
+    /// Deletes a key.
+    fn delete(&mut self, key: Key);
+
+    /// Deletes a range that will never be written again. It also does what [`Store::keep`] does.
+    fn clear(&mut self, range: Range<&[u8]>);
+
+    /// Puts the writes so far beyond the reach of [`Store::undo`].
+    fn keep(&mut self);
+
+    /// Takes back every write since the last [`Store::keep`].
+    fn undo(&mut self);
+}
+
+/// A store in memory: the reference that any other store is tested against.
+#[derive(Clone, Debug, Default)]
+pub struct MemoryStore {
+    rows: BTreeMap<Key, Bytes>,
+    undo: Vec<(Key, Option<Bytes>)>,
+}
+
+impl Store for MemoryStore {
+    fn get(&mut self, key: &[u8]) -> Result<Option<Bytes>, Fault> {
+        Ok(self.rows.get(key).cloned())
+    }
+
+    fn scan(&mut self, range: Range<&[u8]>, limit: usize) -> Result<Vec<(Key, Bytes)>, Fault> {
+        let bounds = (Bound::Included(range.start), Bound::Excluded(range.end.max(range.start)));
+        let rows = self.rows.range::<[u8], _>(bounds).take(limit);
+        Ok(rows.map(|(key, value)| (key.clone(), value.clone())).collect())
+    }
+
+    fn put(&mut self, key: Key, value: Bytes) {
+        let old = self.rows.insert(key.clone(), value);
+        self.undo.push((key, old));
+    }
+
+    fn insert(&mut self, key: Key, value: Bytes) {
+        assert!(!self.rows.contains_key(&key), "inserted a key that exists: {key:?}");
+        self.put(key, value);
+    }
+
+    fn delete(&mut self, key: Key) {
+        let old = self.rows.remove(&key);
+        self.undo.push((key, old));
+    }
+
+    fn clear(&mut self, range: Range<&[u8]>) {
+        self.rows.retain(|key, _| !range.contains(&key.as_slice()));
+        self.keep();
+    }
+
+    fn keep(&mut self) {
+        self.undo.clear();
+    }
+
+    fn undo(&mut self) {
+        for (key, old) in self.undo.drain(..).rev() {
+            match old {
+                Some(value) => self.rows.insert(key, value),
+                None => self.rows.remove(&key),
+            };
+        }
+    }
+}

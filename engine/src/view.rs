@@ -1,0 +1,311 @@
+//! Typed reads of the state, shared by apply and by queries.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use keelq_api::{Code, Consumer, Name, Problem, SortField, TransactionState};
+use serde::de::DeserializeOwned;
+
+use crate::error::Result;
+use crate::keys::{self, Clock, key};
+use crate::model::*;
+use crate::outcome::{Item, Label, Memo, QueueSummary, TableSummary};
+use crate::store::{Key, Store};
+use crate::{Fault, codec};
+
+/// The age of a queue's oldest message is sought among the heads of this many priorities.
+const PRIORITIES_FOR_AGE: usize = 16;
+
+/// The state at one instant. It caches the catalog rows that it has read.
+pub struct View<'a> {
+    pub store: &'a mut dyn Store,
+    pub meta: Meta,
+    tables: BTreeMap<TableId, Arc<Table>>,
+    queues: BTreeMap<QueueId, Arc<Queue>>,
+    sites: BTreeMap<LaneId, Arc<Site>>,
+}
+
+/// An open lane with its queue and table: all the rules that its entries live by.
+pub struct Site {
+    pub lane: Lane,
+    pub queue: Arc<Queue>,
+    pub table: Arc<Table>,
+    pub label: Arc<Label>,
+}
+
+impl Site {
+    /// An exception queue keeps no groups, so that its messages can be repaired one by one.
+    pub fn is_grouped(&self) -> bool {
+        self.table.grouped && !self.queue.is_exception
+    }
+}
+
+impl<'a> View<'a> {
+    pub fn open(store: &'a mut dyn Store) -> Result<Self, Fault> {
+        let meta = store.get(&key!(Meta))?.map(|bytes| codec::decode(&bytes)).transpose()?.unwrap_or_default();
+        Ok(View { store, meta, tables: BTreeMap::new(), queues: BTreeMap::new(), sites: BTreeMap::new() })
+    }
+
+    pub fn forget_catalog(&mut self) {
+        self.tables.clear();
+        self.queues.clear();
+        self.sites.clear();
+    }
+
+    pub fn row<T: DeserializeOwned>(&mut self, key: &[u8]) -> Result<Option<T>, Fault> {
+        self.store.get(key)?.map(|bytes| codec::decode(&bytes)).transpose()
+    }
+
+    /// A row that another refers to.
+    pub fn sure_row<T: DeserializeOwned>(&mut self, key: &[u8]) -> Result<T, Fault> {
+        self.row(key)?.ok_or_else(|| Fault::missing(key))
+    }
+
+    /// The rows under a prefix, from those whose keys go on with `from`.
+    pub fn scan(&mut self, prefix: &[u8], from: &[u8], limit: usize) -> Result<Vec<(Key, Bytes)>, Fault> {
+        let range = keys::under(prefix, from);
+        self.store.scan(&range.start..&range.end, limit)
+    }
+
+    pub fn rows<T: DeserializeOwned>(&mut self, prefix: &[u8], from: &[u8], limit: usize) -> Result<Vec<T>, Fault> {
+        self.scan(prefix, from, limit)?.iter().map(|(_, value)| codec::decode(value)).collect()
+    }
+}
+
+/// The catalog.
+impl View<'_> {
+    pub fn table(&mut self, id: TableId) -> Result<Arc<Table>, Fault> {
+        if !self.tables.contains_key(&id) {
+            let table = self.sure_row(&key!(Table, id))?;
+            self.tables.insert(id, Arc::new(table));
+        }
+        Ok(self.tables[&id].clone())
+    }
+
+    pub fn queue(&mut self, id: QueueId) -> Result<Option<Arc<Queue>>, Fault> {
+        if !self.queues.contains_key(&id) {
+            let Some(queue) = self.row(&key!(Queue, id))? else { return Ok(None) };
+            self.queues.insert(id, Arc::new(queue));
+        }
+        Ok(self.queues.get(&id).cloned())
+    }
+
+    pub fn sure_queue(&mut self, id: QueueId) -> Result<Arc<Queue>, Fault> {
+        self.queue(id)?.ok_or_else(|| Fault::missing(id))
+    }
+
+    pub fn find_table(&mut self, name: &Name) -> Result<Option<Arc<Table>>, Fault> {
+        self.row(&key!(TableName, name))?.map(|id| self.table(id)).transpose()
+    }
+
+    pub fn find_queue(&mut self, name: &Name) -> Result<Option<Arc<Queue>>, Fault> {
+        self.row(&key!(QueueName, name))?.map(|id| self.sure_queue(id)).transpose()
+    }
+
+    pub fn table_named(&mut self, name: &Name) -> Result<Arc<Table>> {
+        let detail = || format!("there is no table \"{name}\"; create it with: keelq table create {name}");
+        self.find_table(name)?.ok_or_else(|| Code::TableNotFound.because(detail()).into())
+    }
+
+    pub fn queue_named(&mut self, name: &Name) -> Result<Arc<Queue>> {
+        let detail = || format!("there is no queue \"{name}\"; create it with: keelq queue create {name}");
+        self.find_queue(name)?.ok_or_else(|| Code::QueueNotFound.because(detail()).into())
+    }
+
+    /// A lane's site, unless the lane is closed or gone.
+    pub fn site(&mut self, id: LaneId) -> Result<Option<Arc<Site>>, Fault> {
+        if let Some(site) = self.sites.get(&id) {
+            return Ok(Some(site.clone()));
+        }
+        let Some(lane) = self.row::<Lane>(&key!(Lane, id))?.filter(|lane| !lane.closed) else { return Ok(None) };
+        let (queue, table) = (self.sure_queue(lane.queue)?, self.table(lane.table)?);
+        let label =
+            Label { queue: queue.name.clone(), consumer: lane.consumer.clone(), is_exception: queue.is_exception };
+        let site = Arc::new(Site { lane, queue, table, label: Arc::new(label) });
+        self.sites.insert(id, site.clone());
+        Ok(Some(site))
+    }
+
+    pub fn sure_site(&mut self, id: LaneId) -> Result<Arc<Site>, Fault> {
+        self.site(id)?.ok_or_else(|| Fault::missing(id))
+    }
+
+    pub fn lane_of(&mut self, queue: &Queue, consumer: Option<&Consumer>) -> Result<Option<LaneId>, Fault> {
+        match queue.sole_lane {
+            Some(lane) => Ok(Some(lane)),
+            None => self.row(&key!(LaneName, queue.id, consumer)),
+        }
+    }
+
+    pub fn lanes(&mut self, queue: QueueId) -> Result<Vec<LaneId>, Fault> {
+        self.rows(&key!(LaneName, queue), &[], usize::MAX)
+    }
+
+    pub fn lane_tally(&mut self, lane: LaneId) -> Result<Tally, Fault> {
+        Ok(self.row(&key!(LaneTally, lane))?.unwrap_or_default())
+    }
+
+    pub fn queue_tally(&mut self, queue: QueueId) -> Result<Tally, Fault> {
+        Ok(self.row(&key!(QueueTally, queue))?.unwrap_or_default())
+    }
+
+    pub fn table_summary(&mut self, table: &Table) -> Result<TableSummary, Fault> {
+        let schema = table.schema.map(|_| self.sure_row(&key!(Schema, table.id))).transpose()?;
+        Ok(TableSummary { table: table.clone(), schema })
+    }
+
+    pub fn queue_summary(&mut self, queue: &Queue) -> Result<QueueSummary, Fault> {
+        let (table, tally) = (self.table(queue.table)?, self.queue_tally(queue.id)?);
+        let lanes = if tally[Stage::Ready] > 0 { self.lanes(queue.id)? } else { Vec::new() };
+        let levels = if table.sort_list.first() == Some(&SortField::Priority) { PRIORITIES_FOR_AGE } else { 1 };
+        let mut oldest_ready_age = None;
+        for lane in lanes {
+            let mut from = Place::default();
+            for _ in 0..levels {
+                let Some(head) = self.entries(lane, &[Stage::Ready], None, &from, 1)?.pop() else { break };
+                oldest_ready_age = oldest_ready_age.max(Some(self.meta.now.since(head.born)));
+                from = head.place.next_priority();
+            }
+        }
+        Ok(QueueSummary { queue: queue.clone(), table: table.name.clone(), tally, oldest_ready_age })
+    }
+}
+
+/// Entries and messages.
+impl View<'_> {
+    pub fn entry(&mut self, key: &[u8]) -> Result<Option<Entry>, Fault> {
+        self.store.get(key)?.map(|value| decode_entry(key, &value)).transpose()
+    }
+
+    /// The entries that an index points to.
+    pub fn indexed(&mut self, prefix: &[u8], from: &[u8], limit: usize) -> Result<Vec<Entry>, Fault> {
+        let rows = self.scan(prefix, from, limit)?;
+        rows.iter().map(|(_, key)| self.entry(key)?.ok_or_else(|| Fault::missing(key))).collect()
+    }
+
+    /// The first entries of a lane in any of `stages`, in the order of delivery.
+    pub fn entries(
+        &mut self,
+        lane: LaneId,
+        stages: &[Stage],
+        correlation: Option<Digest>,
+        from: &Place,
+        limit: usize,
+    ) -> Result<Vec<Entry>, Fault> {
+        let mut entries = Vec::new();
+        for stage in stages {
+            if let Some(correlation) = correlation {
+                entries.extend(self.indexed(&key!(Correlation, lane, correlation, stage), from.as_bytes(), limit)?);
+            } else {
+                for (key, value) in self.scan(&key!(Entry, lane, stage), from.as_bytes(), limit)? {
+                    entries.push(decode_entry(&key, &value)?);
+                }
+            }
+        }
+        if stages.len() > 1 {
+            entries.sort_by(|a, b| a.place.cmp(&b.place));
+            entries.truncate(limit);
+        }
+        Ok(entries)
+    }
+
+    /// The entry at a place, whatever its stage.
+    pub fn entry_at(&mut self, lane: LaneId, place: &Place) -> Result<Option<Entry>, Fault> {
+        use Stage::*;
+        for stage in [Ready, Held, Waiting, Parked, Processed, Staged] {
+            if let Some(entry) = self.entry(&key!(Entry, lane, stage, place))? {
+                return Ok(Some(entry));
+            }
+        }
+        Ok(None)
+    }
+
+    /// A message's entries in a lane. Only exceptions of several consumers make more than one.
+    pub fn entries_of(&mut self, lane: LaneId, id: Uid) -> Result<Vec<Entry>, Fault> {
+        let Some((message, _)) = self.find_message(id.seq())?.filter(|(message, _)| message.id == id) else {
+            return Ok(Vec::new());
+        };
+        let mut entries = self.indexed(&key!(Moved, lane, id.seq()), &[], usize::MAX)?;
+        entries.extend(self.entry_at(lane, &message.place)?);
+        entries.sort_by(|a, b| a.place.cmp(&b.place));
+        Ok(entries)
+    }
+
+    /// The first members of a gate that are in one stage, in their turn.
+    pub fn members(&mut self, lane: LaneId, gate: GateId, stage: Stage, limit: usize) -> Result<Vec<Entry>, Fault> {
+        self.indexed(&key!(Gate, lane, gate, stage), &[], limit)
+    }
+
+    pub fn first_member(&mut self, lane: LaneId, gate: GateId, stage: Stage) -> Result<Option<Entry>, Fault> {
+        Ok(self.members(lane, gate, stage, 1)?.pop())
+    }
+
+    fn find_message(&mut self, seq: Seq) -> Result<Option<(Message, Bytes)>, Fault> {
+        self.store.get(&key!(Message, seq))?.map(|row| codec::decode_with_tail(&row)).transpose()
+    }
+
+    /// A message, and the content that is in its row.
+    pub fn message(&mut self, seq: Seq) -> Result<(Message, Bytes), Fault> {
+        self.find_message(seq)?.ok_or_else(|| Fault::missing(seq))
+    }
+
+    pub fn item(&mut self, site: &Site, entry: Entry) -> Result<Item, Fault> {
+        let (message, mut content) = self.message(entry.message)?;
+        if message.apart {
+            content = self.store.get(&key!(Content, entry.message))?.ok_or_else(|| Fault::missing(entry.message))?;
+        }
+        let held_until = match entry.status {
+            Status::Leased { until, .. } => Some(until),
+            Status::Claimed { txn, .. } => Some(self.sure_row::<Txn>(&key!(Txn, txn))?.deadline),
+            _ => None,
+        };
+        Ok(Item { label: site.label.clone(), entry, message, content, held_until })
+    }
+}
+
+/// Transactions, memos and dues.
+impl View<'_> {
+    pub fn memo(&mut self, id: [u8; 16]) -> Result<Option<Memo>, Fault> {
+        let generation = self.meta.generation;
+        match self.row(&key!(Memo, generation, Digest(id)))? {
+            None if generation > 0 => self.row(&key!(Memo, generation - 1, Digest(id))),
+            found => Ok(found),
+        }
+    }
+
+    /// The transaction if it is open, and otherwise how it ended.
+    pub fn txn(&mut self, id: Uid) -> Result<Result<Txn, TransactionState>> {
+        if let Some(txn) = self.row(&key!(Txn, id))? {
+            return Ok(Ok(txn));
+        }
+        if let Some(Memo::Ended(state)) = self.memo(id.0)? {
+            return Ok(Err(state));
+        }
+        let detail = format!("there is no transaction {id}, or it ended long ago; begin a new one");
+        Err(Code::TransactionNotFound.because(detail).into())
+    }
+
+    pub fn open_txn(&mut self, id: Uid) -> Result<Txn> {
+        self.txn(id)?.map_err(|state| ended(id, state).into())
+    }
+
+    /// The first due on a clock, unless that clock is stopped, with the time at which to act on it.
+    pub fn first_due(&mut self, clock: Clock) -> Result<Option<(Time, Key, Bytes)>, Fault> {
+        if clock == Clock::Timer && self.meta.timers_stopped {
+            return Ok(None);
+        }
+        let Some((key, value)) = self.scan(&key!(Due, clock), &[], 1)?.pop() else { return Ok(None) };
+        let (time, _) = keys::parse_due(&key)?;
+        Ok(Some((if clock == Clock::Hold { time.max(self.meta.grace_until) } else { time }, key, value)))
+    }
+}
+
+pub fn ended(txn: Uid, state: TransactionState) -> Problem {
+    Code::TransactionEnded.because(format!("transaction {txn} has ended as {state}; begin a new one"))
+}
+
+pub fn decode_entry(key: &[u8], value: &[u8]) -> Result<Entry, Fault> {
+    let (lane, place) = keys::parse_entry(key)?;
+    Ok(Entry { lane, place, ..codec::decode(value)? })
+}
