@@ -110,6 +110,10 @@ pub enum Op {
         txn: Uid,
     },
     Sweep(Sweep),
+    /// Ends a slice of the leases and transactions, spending no attempts. A restore repeats it until it is done.
+    EndHolds,
+    /// Opens a leader's reign. One that has been cut off from its majority opens a new one in the same term.
+    Inaugurate,
 }
 
 /// A change to the catalog.

@@ -1,5 +1,7 @@
 //! Which entries a dequeue may take. It only reads, so the leader can ask before it spends a log entry.
 
+use std::cell::RefCell;
+use std::collections::{BTreeMap, btree_map};
 use std::sync::Arc;
 
 use keelq_api::{Code, Consumer, Name, Navigation, Problem};
@@ -20,6 +22,8 @@ pub struct Picker<'t> {
     pub txn: Option<Txn>,
     /// The group that this transaction took from last.
     reading: Option<Uid>,
+    /// The first message that it has locked, of each ordering key that has been asked about.
+    first_locked: RefCell<BTreeMap<GateId, Option<Place>>>,
 }
 
 /// What a dequeue would take, if nothing in its way were overdue.
@@ -87,7 +91,7 @@ impl<'t> Picker<'t> {
         match (site, &take.choice) {
             (Some(site), _) => {
                 let reading = txn.as_ref().and_then(|txn| txn.reading.get(&site.lane.id).copied());
-                Ok(Some(Picker { take, site, txn, reading }))
+                Ok(Some(Picker { take, site, txn, reading, first_locked: RefCell::default() }))
             }
             (None, Choice::Id(id)) => Err(not_found(&take.queue, *id).into()),
             (None, _) => Ok(None),
@@ -153,8 +157,13 @@ impl<'t> Picker<'t> {
     fn heads(&self, view: &mut View, max: usize) -> Result<Vec<Entry>, Fault> {
         let from = &self.take.from;
         let mut heads = view.entries(self.site.lane.id, &[Stage::Ready], self.correlation(), from, max + 1)?;
-        if let Some(group) = self.reading.filter(|_| self.take.navigation == Navigation::FirstMessage) {
-            heads = merge(heads, self.rest_of_group(view, group, 1)?, max + 1);
+        if let Some(txn) = self.txn.as_ref().filter(|_| self.take.navigation == Navigation::FirstMessage) {
+            let (lane, mut resumed) = (self.site.lane.id, Vec::new());
+            let unfinished = txn.unfinished.iter().filter(|(other, _)| *other == lane).map(|&(_, group)| group);
+            for group in unfinished.chain(self.reading) {
+                resumed.extend(view.first_member(lane, GateId::Group(group), Stage::Parked)?);
+            }
+            heads = merge(heads, resumed, max + 1);
         }
         let wanted = |entry: &Entry| self.wants(entry);
         Ok(merge(heads, self.own(view, from, max, wanted)?, max + 1))
@@ -202,7 +211,11 @@ impl<'t> Picker<'t> {
         let mut followers = match gate.id {
             GateId::Group(_) if self.confined_to().is_some() => Vec::new(),
             GateId::Group(group) => self.rest_of_group(view, group, room + 1)?,
-            GateId::Key(_) if self.take.per_key == 1 || head.stage() != Stage::Ready => Vec::new(),
+            GateId::Key(_) if self.take.per_key == 1 => Vec::new(),
+            GateId::Key(_) if head.stage() == Stage::Held => {
+                let locked = self.locked(view, gate.id)?.take(self.take.per_key as usize);
+                locked.take_while(|entry| self.wants(entry)).collect()
+            }
             GateId::Key(_) => {
                 let parked =
                     view.members(head.lane, gate.id, Stage::Parked, room.min(self.take.per_key as usize - 1))?;
@@ -230,7 +243,9 @@ impl<'t> Picker<'t> {
         }
         let why = match entries.first() {
             None => return Err(not_found(&self.take.queue, id).into()),
-            Some(entry) if entry.token().is_some() => "is held; try again when its holder has let go",
+            Some(entry) if entry.token().is_some() && !(self.owns(entry) && entry.is_on_offer()) => {
+                "is held; try again when its holder has let go"
+            }
             Some(entry) if entry.stage() == Stage::Staged => "has an ordering key or a group; commit it first",
             Some(entry) if entry.group().is_some() => "is in a group that is held or waiting; try again later",
             Some(_) => "is behind another with its ordering key; finish that one first",
@@ -256,12 +271,29 @@ impl<'t> Picker<'t> {
                 self.owns(entry) && entry.is_on_offer() && in_time && (by_id || ready_at <= view.meta.now)
             }
             Status::Staged { .. } | Status::Claimed { .. } => {
-                self.owns(entry) && entry.is_on_offer() && (by_id || self.take.grip == Grip::Remove)
+                let removes = self.take.grip == Grip::Remove;
+                self.owns(entry) && entry.is_on_offer() && if removes { self.leads_locks(view, entry)? } else { by_id }
             }
             Status::Parked => entry.group().is_some() && self.gate_lets_through(view, entry)?,
             Status::Waiting { .. } => by_id && self.gate_lets_through(view, entry)?,
             Status::Leased { .. } | Status::Processed { .. } => false,
         })
+    }
+
+    /// The members of a gate that are locked and not removed, in their turn.
+    fn locked(&self, view: &mut View, gate: GateId) -> Result<impl Iterator<Item = Entry> + use<>, Fault> {
+        Ok(view.members(self.site.lane.id, gate, Stage::Held, usize::MAX)?.into_iter().filter(Entry::is_on_offer))
+    }
+
+    /// Whether no locked message is ahead of this one in its ordering key.
+    fn leads_locks(&self, view: &mut View, entry: &Entry) -> Result<bool, Fault> {
+        let Some(gate) = entry.live_gate().filter(|_| entry.group().is_none()) else { return Ok(true) };
+        let mut known = self.first_locked.borrow_mut();
+        let first = match known.entry(gate.id) {
+            btree_map::Entry::Occupied(first) => first.into_mut(),
+            btree_map::Entry::Vacant(slot) => slot.insert(self.locked(view, gate.id)?.next().map(|first| first.place)),
+        };
+        Ok(first.as_ref() == Some(&entry.place))
     }
 
     /// Whether an entry that its gate does not show may be taken all the same.

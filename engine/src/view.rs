@@ -14,8 +14,8 @@ use crate::outcome::{Item, Label, Memo, QueueSummary, TableSummary};
 use crate::store::{Key, Store};
 use crate::{Fault, codec};
 
-/// The age of a queue's oldest message is sought among the heads of this many priorities.
-const PRIORITIES_FOR_AGE: usize = 16;
+/// The age of a queue's oldest message is sought among this many: the first of each priority.
+const HEADS_FOR_AGE: usize = 16;
 
 /// The state at one instant. It caches the catalog rows that it has read.
 pub struct View<'a> {
@@ -158,14 +158,19 @@ impl View<'_> {
     pub fn queue_summary(&mut self, queue: &Queue) -> Result<QueueSummary, Fault> {
         let (table, tally) = (self.table(queue.table)?, self.queue_tally(queue.id)?);
         let lanes = if tally[Stage::Ready] > 0 { self.lanes(queue.id)? } else { Vec::new() };
-        let levels = if table.sort_list.first() == Some(&SortField::Priority) { PRIORITIES_FOR_AGE } else { 1 };
+        let by_priority = table.sort_list.first() == Some(&SortField::Priority);
         let mut oldest_ready_age = None;
         for lane in lanes {
             let mut from = Place::default();
-            for _ in 0..levels {
+            for _ in 0..HEADS_FOR_AGE {
                 let Some(head) = self.entries(lane, &[Stage::Ready], None, &from, 1)?.pop() else { break };
                 oldest_ready_age = oldest_ready_age.max(Some(self.meta.now.since(head.born)));
-                from = head.place.next_priority();
+                // One that has jumped the queue says nothing of the age of those behind it.
+                from = match head.place.depth() {
+                    1.. => head.place.successor(),
+                    0 if by_priority || head.place.is_top() => head.place.next_priority(),
+                    0 => break,
+                };
             }
         }
         Ok(QueueSummary { queue: queue.clone(), table: table.name.clone(), tally, oldest_ready_age })
@@ -250,14 +255,23 @@ impl View<'_> {
         self.find_message(seq)?.ok_or_else(|| Fault::missing(seq))
     }
 
-    pub fn item(&mut self, site: &Site, entry: Entry) -> Result<Item, Fault> {
-        let (message, mut content) = self.message(entry.message)?;
+    /// A message and its content, wherever that is stored.
+    pub fn whole_message(&mut self, seq: Seq) -> Result<(Message, Bytes), Fault> {
+        let (message, mut content) = self.message(seq)?;
         if message.apart {
-            content = self.store.get(&key!(Content, entry.message))?.ok_or_else(|| Fault::missing(entry.message))?;
+            content = self.store.get(&key!(Content, seq))?.ok_or_else(|| Fault::missing(seq))?;
         }
+        Ok((message, content))
+    }
+
+    /// An entry, to be shown. If a transaction holds it, that must not have begun to end.
+    pub fn item(&mut self, site: &Site, entry: Entry) -> Result<Item, Fault> {
+        let (message, content) = self.whole_message(entry.message)?;
         let held_until = match entry.status {
             Status::Leased { until, .. } => Some(until),
-            Status::Claimed { txn, .. } => Some(self.sure_row::<Txn>(&key!(Txn, txn))?.deadline),
+            Status::Claimed { txn, .. } | Status::Staged { txn, claim: Some(_), .. } => {
+                Some(self.sure_row::<Txn>(&key!(Txn, txn))?.deadline)
+            }
             _ => None,
         };
         Ok(Item { label: site.label.clone(), entry, message, content, held_until })

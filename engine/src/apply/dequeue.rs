@@ -7,7 +7,7 @@ use super::fate::Event;
 use crate::Outcome;
 use crate::command::{Choice, Grip, Take};
 use crate::error::Result;
-use crate::model::{Claim, Entry, Status, Time, Token};
+use crate::model::{Claim, Entry, GateId, LaneId, Stage, Status, Time, Token, Txn, Uid};
 use crate::outcome::Taken;
 use crate::pick::Picker;
 
@@ -28,8 +28,11 @@ impl Step<'_, '_> {
             }
             let is_new = item.entry.token().is_none();
             let (status, until) = self.hold(&picker, take.grip, &item.entry, token);
-            let held =
-                Entry { deliveries: item.entry.deliveries.saturating_add(is_new.into()), ..item.entry.with(status) };
+            let mut held = item.entry.with(status);
+            held.deliveries = held.deliveries.saturating_add(is_new.into());
+            if let Status::Waiting { until } = item.entry.status {
+                held.not_before = Some(until);
+            }
             let held = self.shift(&site, Some(&item.entry), held);
             if take.grip == Grip::Immediate {
                 self.befall(&held, Event::Consumed, None)?;
@@ -47,11 +50,24 @@ impl Step<'_, '_> {
         }
         taken.last = last.map(|entry| entry.place.clone());
         if let Some(txn) = picker.txn.as_mut().filter(|_| last.is_some()) {
-            txn.reading.extend(group.map(|group| (site.lane.id, group)));
+            if let Some(group) = group {
+                self.enter_group(txn, site.lane.id, group)?;
+            }
             self.touch(txn, site.queue.id);
             self.renew(txn)?;
         }
         Ok(Outcome::Taken(taken))
+    }
+
+    /// Makes a group the one that a transaction reads, and notes the last one if it has members left.
+    fn enter_group(&mut self, txn: &mut Txn, lane: LaneId, group: Uid) -> Result<()> {
+        txn.unfinished.remove(&(lane, group));
+        if let Some(left) = txn.reading.insert(lane, group).filter(|&left| left != group)
+            && self.view.first_member(lane, GateId::Group(left), Stage::Parked)?.is_some()
+        {
+            txn.unfinished.insert((lane, left));
+        }
+        Ok(())
     }
 
     /// What to take, or `None` if the way is not clear yet.

@@ -204,6 +204,7 @@ fn first_entry(message: &Message, table: &Table, lead: &Lead, correlation: Optio
         deliveries: 0,
         born: lead.enqueued,
         arrived: now,
+        not_before: None,
         expires: lead.expiration.map(|expiration| ready_at + expiration),
         due: None,
         gate: message.gate_in(table).map(|id| Gate { id, turn: seq }),

@@ -50,6 +50,7 @@ impl Step<'_, '_> {
             deliveries: attempts.map_or(0, |_| entry.deliveries),
             born: now,
             arrived: now,
+            not_before: None,
             expires: None,
             gate: message.gate_in(&to.table).filter(|_| !to.queue.is_exception).map(|id| Gate { id, turn }),
             moved: true,
@@ -63,10 +64,10 @@ impl Step<'_, '_> {
 
     /// The message's exception queue, else the queue's, else the table's.
     fn exception_site(&mut self, site: &Site, entry: &Entry) -> Result<Arc<Site>, Fault> {
-        let content = self.view.item(site, entry.clone())?.content;
+        let (_, content) = self.view.whole_message(entry.message)?;
         let own = Content::decode(&content)?.properties.exception_queue;
         // A message that has already been sent where it asked to go has used up its own choice.
-        let own = own.filter(|name| *name != site.queue.name);
+        let own = own.filter(|name| entry.exception.is_none() && *name != site.queue.name);
         let mut target = None;
         if let Some(name) = own.as_ref().or(site.queue.settings.exception_queue.as_ref()) {
             match self.exception_target(name, site.table.id)? {

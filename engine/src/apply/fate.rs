@@ -49,7 +49,8 @@ pub enum Fate {
 pub fn fate(entry: &Entry, event: Event, queue: &Queue, meta: &Meta) -> Fate {
     let (settings, now) = (&queue.settings, meta.now);
     let back = |delay: Option<Span>, attempts| {
-        let status = offered(entry, now + delay.unwrap_or_default(), now);
+        let ready_at = (now + delay.unwrap_or_default()).max(entry.not_before.unwrap_or_default());
+        let status = offered(entry, ready_at, now);
         overdue(entry, queue, meta, attempts).unwrap_or(Fate::Stays { status, attempts })
     };
     match event {

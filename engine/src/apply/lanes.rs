@@ -83,11 +83,14 @@ impl Step<'_, '_> {
         let (site, prefix) = (self.view.site(lane)?, key!(Entry, lane));
         let mut rows = self.view.scan(&prefix, from, ROUND + 1)?;
         let rest = if rows.len() > ROUND { rows.pop() } else { None };
-        for (key, value) in rows {
-            let entry = decode_entry(&key, &value)?;
-            match &site {
-                Some(site) => drop(self.shift(site, Some(&entry), entry.clone())),
-                None => self.retire(&entry)?,
+        let entries: Vec<_> = rows.iter().map(|(key, value)| decode_entry(key, value)).collect::<Result<_, _>>()?;
+        match &site {
+            Some(site) => entries.iter().for_each(|entry| drop(self.shift(site, Some(entry), entry.clone()))),
+            // A recipient's lane may have gone with its last entry.
+            None if entries.is_empty() => {}
+            None => {
+                let Lane { table, .. } = self.view.sure_row(&key!(Lane, lane))?;
+                entries.iter().try_for_each(|entry| self.retire_from(table, entry))?;
             }
         }
         match rest {

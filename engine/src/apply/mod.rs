@@ -45,7 +45,7 @@ pub fn apply(store: &mut dyn Store, term: u64, batch: &Batch, effects: &mut Effe
     for command in &batch.commands {
         let Command { user, key, op } = codec::decode(command)?;
         view.meta.now = batch.time.max(view.meta.now + Span(1));
-        if view.meta.term != term {
+        if view.meta.term != term || matches!(op, Op::Inaugurate) {
             timers::inaugurate(&mut view, term)?;
         }
         let before = view.meta;
@@ -89,7 +89,7 @@ impl<'s, 'a> Step<'s, 'a> {
 
     fn run(&mut self, op: Op) -> Result<Outcome> {
         match op {
-            Op::Tick => self.tick(),
+            Op::Tick | Op::Inaugurate => self.tick(),
             Op::Recall => Ok(Outcome::Again),
             Op::Change { change, txn: None, .. } => self.change(change),
             Op::Change { change, txn: Some(txn), stage: true } => self.stage_change(txn, &change),
@@ -106,6 +106,7 @@ impl<'s, 'a> Step<'s, 'a> {
             Op::Commit { txn } => self.commit(txn),
             Op::Rollback { txn } => self.rollback(txn),
             Op::Sweep(sweep) => self.sweep(&sweep, None),
+            Op::EndHolds => self.end_holds(),
         }
     }
 

@@ -53,11 +53,16 @@ impl Step<'_, '_> {
 
     /// Deletes an entry, and its message if that has no other.
     pub(super) fn retire(&mut self, entry: &Entry) -> Result<(), Fault> {
-        self.unfile(entry);
         let table = match self.view.site(entry.lane)? {
             Some(site) => site.table.id,
             None => self.view.sure_row::<Lane>(&key!(Lane, entry.lane))?.table,
         };
+        self.retire_from(table, entry)
+    }
+
+    /// Likewise, when the table of its lane is known.
+    pub(super) fn retire_from(&mut self, table: TableId, entry: &Entry) -> Result<(), Fault> {
+        self.unfile(entry);
         self.recount(entry.message, table, None)
     }
 
@@ -74,6 +79,7 @@ impl Step<'_, '_> {
         let change = i64::from(message.entries_at_home > 0) - i64::from(was_at_home);
         self.charge(message.table, change, message.payload_bytes);
         if message.entries > 0 {
+            self.writes += 1;
             self.view.store.put(key!(Message, seq), codec::encode_with_tail(&message, &inline));
         } else {
             self.delete(key!(Message, seq));

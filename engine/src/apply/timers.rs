@@ -50,6 +50,19 @@ impl Step<'_, '_> {
         Ok(Outcome::Done)
     }
 
+    pub(super) fn end_holds(&mut self) -> Result<Outcome> {
+        // A grace that never ends excuses every hold, however late its deadline.
+        self.view.meta.grace_until = Time(u64::MAX);
+        while let Some((_, key, value)) = self.view.first_due(Clock::Hold)? {
+            if self.writes >= SLICE_WRITES {
+                return Ok(Outcome::Again);
+            }
+            self.act_on(key, &value)?;
+        }
+        self.view.meta.grace_until = Time(0);
+        Ok(Outcome::Done)
+    }
+
     fn act_on(&mut self, due: Key, value: &[u8]) -> Result<(), Fault> {
         const ENTRY: u8 = Family::Entry as u8;
         const TXN: u8 = Family::Txn as u8;

@@ -19,9 +19,10 @@ const LOCK_ENDS: Event = Event::Released { delay: None };
 impl Step<'_, '_> {
     pub(super) fn begin(&mut self, timeout: Span) -> Outcome {
         let (id, owner, began) = (self.new_id(), self.user.clone(), self.now);
-        let (entries, bytes, changes, queues, building, reading) = Default::default();
+        let (entries, bytes, changes, queues, building, reading, unfinished) = Default::default();
         let deadline = began + timeout;
-        let txn = Txn { id, owner, began, timeout, deadline, entries, bytes, changes, queues, building, reading };
+        let txn =
+            Txn { id, owner, began, timeout, deadline, entries, bytes, changes, queues, building, reading, unfinished };
         self.save_txn(&txn);
         Outcome::Open(TxnSummary::from(&txn))
     }

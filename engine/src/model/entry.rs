@@ -20,6 +20,8 @@ pub struct Entry {
     pub born: Time,
     /// When others could first see it here. A purge or redrive that began earlier leaves it alone.
     pub arrived: Time,
+    /// The end of the wait that it was taken out of, by its id. Given back, it waits for the rest.
+    pub not_before: Option<Time>,
     pub expires: Option<Time>,
     /// When the time manager next looks at it.
     pub due: Option<Time>,

@@ -62,6 +62,10 @@ impl Place {
         Place(path.chain([BEFORE]).chain(seq.0.to_be_bytes()).chain([END]).collect())
     }
 
+    pub(crate) fn is_top(&self) -> bool {
+        self.0.first() == Some(&TOP)
+    }
+
     /// How many `before`s led here.
     pub(crate) fn depth(&self) -> usize {
         let root = self.0.first().filter(|&&length| length != TOP).map_or(TOP_LENGTH, |&length| length.into());
@@ -85,6 +89,7 @@ impl Place {
     }
 
     /// The first position after all that share this one's priority, in a table sorted by priority first.
+    /// For a `top` it is after all of those, in any table.
     pub(crate) fn next_priority(&self) -> Self {
         Place(self.0.iter().copied().take(5).chain([END; 9]).collect())
     }

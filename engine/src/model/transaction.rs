@@ -24,6 +24,8 @@ pub struct Txn {
     pub building: BTreeMap<QueueId, Lead>,
     /// The group that `next_message` stays in, on each grouped lane.
     pub reading: BTreeMap<LaneId, Uid>,
+    /// The groups that it has left part way. They show to nobody, so `first_message` finds them here.
+    pub unfinished: BTreeSet<(LaneId, Uid)>,
 }
 
 /// What the members of a group take from its first message. A message outside a group leads itself.

@@ -17,7 +17,9 @@ const VISIBLE: [Stage; 3] = [Stage::Parked, Stage::Ready, Stage::Held];
 impl Reader<'_> {
     /// A dequeue with `mode: browse`, without its wait.
     pub fn browse(&self, search: &Search) -> Result<api::Dequeued> {
-        let (max, mut from) = (search.take.max as usize, search.take.from.clone());
+        let by_id = matches!(search.take.choice, Choice::Id(_));
+        let (max, mut from) =
+            (search.take.max as usize, if by_id { Place::default() } else { search.take.from.clone() });
         let (mut items, mut bytes) = (Vec::<Item>::new(), 0);
         'slices: while items.len() < max {
             let limit = if search.scans() { walk::SLICE } else { (max - items.len()).min(walk::SLICE) };
@@ -60,9 +62,8 @@ impl Search {
         let Some(site) = site else { return Ok(None) };
         let entries = match take.choice {
             Choice::Id(id) => {
-                let skips = *from != take.from;
                 let mut entries = view.entries_of(site.lane.id, id)?;
-                entries.retain(|entry| !skips || entry.place >= *from);
+                entries.retain(|entry| entry.place >= *from);
                 entries
             }
             _ => {

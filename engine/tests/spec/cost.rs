@@ -1,0 +1,299 @@
+//! What a call costs, in keys read and written, must not depend on how deep its queue is.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use keelq_engine::store::{Key, MemoryStore, Store};
+use keelq_engine::{Fault, Span, audit};
+use serde_json::{Value, json};
+
+use crate::call::Call;
+use crate::node::Node;
+
+/// The shallow one is more than a scan reads at a time.
+const DEPTHS: [usize; 2] = [300, 10_000];
+
+/// Counts each key that is read or written, and each scan.
+#[derive(Default)]
+struct Counting {
+    store: MemoryStore,
+    keys: usize,
+}
+
+impl Store for Counting {
+    fn get(&mut self, key: &[u8]) -> Result<Option<Bytes>, Fault> {
+        self.keys += 1;
+        self.store.get(key)
+    }
+
+    fn scan(&mut self, range: Range<&[u8]>, limit: usize) -> Result<Vec<(Key, Bytes)>, Fault> {
+        self.store.scan(range, limit).inspect(|rows| self.keys += 1 + rows.len())
+    }
+
+    fn put(&mut self, key: Key, value: Bytes) {
+        self.keys += 1;
+        self.store.put(key, value);
+    }
+
+    fn insert(&mut self, key: Key, value: Bytes) {
+        self.keys += 1;
+        self.store.insert(key, value);
+    }
+
+    fn delete(&mut self, key: Key) {
+        self.keys += 1;
+        self.store.delete(key);
+    }
+
+    fn clear(&mut self, range: Range<&[u8]>) {
+        self.keys += 1;
+        self.store.clear(range);
+    }
+
+    fn keep(&mut self) {
+        self.store.keep();
+    }
+
+    fn undo(&mut self) {
+        self.store.undo();
+    }
+}
+
+/// A queue `q`, and the cost of each call that has been measured on it.
+struct Meter {
+    node: Node<Counting>,
+    depth: usize,
+    costs: Vec<(String, usize)>,
+}
+
+impl Meter {
+    fn new(settings: Value, depth: usize) -> Self {
+        let mut node = Node::new(Counting::default());
+        node.ok("create-queue", "q", settings);
+        Meter { node, depth, costs: Vec::new() }
+    }
+
+    /// Enqueues as many like this as the queue is to be deep, and returns their ids.
+    fn fill(&mut self, message: Value) -> Value {
+        self.node.ok("enqueue", "q", json!({"messages": vec![message; self.depth]}))["ids"].take()
+    }
+
+    fn cost<T>(&mut self, work: impl FnOnce(&mut Node<Counting>) -> T) -> (T, usize) {
+        self.node.store.lock().keys = 0;
+        (work(&mut self.node), self.node.store.lock().keys)
+    }
+
+    fn measure(&mut self, verb: &str, name: &str, body: Value) -> Value {
+        let (reply, cost) = self.cost(|node| node.ok(verb, name, body));
+        self.costs.push((format!("call {}, {verb}", self.costs.len()), cost));
+        reply
+    }
+
+    /// Measures a dequeue that must find exactly one message, and its ack.
+    fn consume(&mut self, request: Value) -> Value {
+        let mut messages = self.measure("dequeue", "q", request)["messages"].take();
+        assert_eq!(messages.as_array().unwrap().len(), 1);
+        self.measure("ack", "", json!({"receipts": [messages[0]["receipt"]]}));
+        messages[0].take()
+    }
+
+    /// Measures a message that passes all that is in the queue.
+    fn pass_by(&mut self) {
+        assert_eq!(self.measure("dequeue", "q", json!({}))["messages"], json!([]));
+        for request in [json!({"max": 10}), json!({"condition": "priority = 1"}), json!({"correlation": "c"})] {
+            self.measure("enqueue", "q", json!({"messages": [{"payload": "free", "correlation": "c"}]}));
+            assert_eq!(self.measure("listen", "", json!({"targets": [{"queue": "q"}]}))["ready"][0]["queue"], "q");
+            assert_eq!(self.consume(request)["payload"], "free");
+        }
+    }
+
+    /// Ticks until nothing is due, and returns what each tick cost.
+    fn ticks(&mut self, mut between: impl FnMut(&mut Self)) -> Vec<usize> {
+        let mut costs = Vec::new();
+        while self.node.is_due() {
+            costs.push(self.cost(Node::tick).1);
+            between(self);
+        }
+        costs
+    }
+
+    fn stored_rows(&self) -> usize {
+        audit::dump(&mut *self.node.store.lock()).unwrap().len()
+    }
+}
+
+fn same_at_any_depth(settings: Value, scenario: impl Fn(&mut Meter)) {
+    let [shallow, deep] = DEPTHS.map(|depth| {
+        let mut meter = Meter::new(settings.clone(), depth);
+        scenario(&mut meter);
+        meter.costs
+    });
+    assert_eq!(shallow, deep);
+}
+
+/// Each slice is a small part of the work on a deep queue, which is several keys for each message.
+fn assert_sliced(costs: &[usize]) {
+    assert!(costs.len() >= 5 && costs.iter().all(|&cost| cost <= 10_000), "{costs:?}");
+}
+
+#[test]
+fn messages_flow_past_a_held_key() {
+    same_at_any_depth(json!({}), |meter| {
+        meter.fill(json!({"payload": 0, "ordering_key": "k", "correlation": "c"}));
+        let receipt = meter.measure("dequeue", "q", json!({"max": 10}))["messages"][0]["receipt"].take();
+        meter.pass_by();
+        meter.measure("nack", "", json!({"receipts": [receipt]}));
+        meter.pass_by();
+        meter.node.wait(Span::seconds(1));
+        meter.consume(json!({}));
+    });
+}
+
+#[test]
+fn messages_flow_past_a_held_group() {
+    same_at_any_depth(json!({"message_grouping": "transactional"}), |meter| {
+        meter.fill(json!({"payload": 0}));
+        meter.node.ok("enqueue", "q", json!({"messages": [{"payload": "free"}]}));
+        let [first, second] = [(); 2].map(|()| meter.node.ok("begin", "", json!({}))["txn"].take());
+        meter.measure("dequeue", "q", json!({"txn": first}));
+        meter.measure("dequeue", "q", json!({"txn": first}));
+        assert_eq!(meter.measure("dequeue", "q", json!({"txn": second}))["messages"][0]["payload"], "free");
+        meter.measure("commit", first.as_str().unwrap(), json!({}));
+    });
+}
+
+#[test]
+fn messages_flow_past_those_that_are_held_or_wait_for_a_retry() {
+    same_at_any_depth(json!({"retry_delay": 600}), |meter| {
+        meter.fill(json!({"payload": 0, "correlation": "c"}));
+        let taken = meter.node.ok("dequeue", "q", json!({"max": meter.depth}))["messages"].take();
+        meter.pass_by();
+        let receipts = Vec::from_iter(taken.as_array().unwrap().iter().map(|message| &message["receipt"]));
+        meter.node.ok("nack", "", json!({"receipts": receipts}));
+        meter.pass_by();
+    });
+}
+
+#[test]
+fn a_drained_queue_is_as_good_as_new() {
+    same_at_any_depth(json!({}), |meter| {
+        let rows = meter.stored_rows();
+        meter.fill(json!({"payload": 0, "correlation": "c", "expiration": 60}));
+        meter.node.ok("dequeue", "q", json!({"max": meter.depth, "visibility": "immediate"}));
+        assert_eq!(meter.stored_rows(), rows);
+        meter.pass_by();
+    });
+}
+
+#[test]
+fn calls_and_counts_cost_the_same_on_a_deep_queue() {
+    same_at_any_depth(json!({}), |meter| {
+        meter.fill(json!({"payload": 0, "expiration": 60}));
+        meter.measure("enqueue", "q", json!({"messages": [{"payload": 1}]}));
+        meter.consume(json!({}));
+        meter.consume(json!({"condition": "priority = 1"}));
+        meter.measure("dequeue", "q", json!({"mode": "browse"}));
+        meter.measure("view", "q", json!({"limit": 10}));
+        assert_eq!(meter.measure("queue", "q", json!({}))["counts"]["ready"], meter.depth - 1);
+        meter.measure("alter-queue", "q", json!({"max_age": 600}));
+    });
+}
+
+#[test]
+fn a_restart_reads_nothing_of_a_deep_queue() {
+    same_at_any_depth(json!({}), |meter| {
+        meter.fill(json!({"payload": 0, "expiration": 60}));
+        meter.node.ok("dequeue", "q", json!({"max": meter.depth / 2}));
+        let store = std::mem::take(&mut meter.node.store.lock().store);
+        meter.node = Node::new(Counting { store, keys: 0 });
+        meter.node.term += 1;
+        meter.measure("tick", "", json!({}));
+        meter.consume(json!({}));
+    });
+}
+
+#[test]
+fn msgid_and_correlation_cost_the_same_at_any_depth() {
+    same_at_any_depth(json!({}), |meter| {
+        let ids = meter.fill(json!({"payload": 0, "correlation": "common"}));
+        meter.node.ok("enqueue", "q", json!({"messages": [{"payload": 1, "correlation": "rare"}]}));
+        let last = &ids[meter.depth - 1];
+        meter.measure("dequeue", "q", json!({"msgid": last, "mode": "browse"}));
+        meter.measure("dequeue", "q", json!({"correlation": "rare", "mode": "browse"}));
+        meter.measure("dequeue", "q", json!({"correlation": "absent"}));
+        meter.measure("view", "q", json!({"correlation": "rare"}));
+        meter.measure("purge", "q", json!({"msgids": [ids[meter.depth - 2]]}));
+        meter.consume(json!({"msgid": last}));
+        meter.consume(json!({"correlation": "rare"}));
+        meter.consume(json!({"correlation": "common"}));
+    });
+}
+
+#[test]
+fn drop_and_unsubscribe_are_quick_at_any_depth() {
+    same_at_any_depth(json!({"multiple_consumers": true}), |meter| {
+        meter.node.ok("subscribe", "q/x", json!({}));
+        meter.node.ok("subscribe", "q/y", json!({}));
+        meter.fill(json!({"payload": 0}));
+        meter.measure("unsubscribe", "q/x", json!({}));
+        meter.node.ok("stop", "q", json!({}));
+        meter.measure("drop-queue", "q", json!({}));
+        let costs = meter.ticks(|_| {});
+        if meter.depth == DEPTHS[1] {
+            assert_sliced(&costs);
+        }
+        assert_eq!(meter.stored_rows(), 1);
+    });
+}
+
+#[test]
+fn timers_that_fall_due_at_once_are_handled_in_slices() {
+    let mut meter = Meter::new(json!({}), DEPTHS[1]);
+    meter.fill(json!({"payload": 0, "delay": 1, "expiration": 10}));
+    meter.node.jump(Span::seconds(1));
+    let mut served = 0;
+    assert_sliced(&meter.ticks(|meter| {
+        meter.consume(json!({}));
+        served += 1;
+    }));
+    meter.node.jump(Span::seconds(10));
+    assert_sliced(&meter.ticks(|_| {}));
+    assert_eq!(meter.node.ok("queue", "q_e", json!({}))["counts"]["expired"], meter.depth - served);
+}
+
+#[test]
+fn a_dequeue_clears_expired_messages_in_slices() {
+    let mut meter = Meter::new(json!({}), DEPTHS[1]);
+    meter.fill(json!({"payload": 0, "expiration": 1}));
+    meter.node.ok("enqueue", "q", json!({"messages": [{"payload": "fresh"}]}));
+    meter.node.jump(Span::seconds(1));
+    assert!(in_slices(&mut meter, Call::new("dequeue", "q", "")).contains("fresh"));
+}
+
+#[test]
+fn a_purge_goes_in_slices() {
+    let mut meter = Meter::new(json!({}), DEPTHS[1]);
+    meter.fill(json!({"payload": 0}));
+    assert_eq!(in_slices(&mut meter, Call::new("purge", "q", json!({"all": true}))), r#"{"count":10000}"#);
+}
+
+#[test]
+fn a_restore_ends_holds_in_slices() {
+    let mut meter = Meter::new(json!({"max_retries": 0}), DEPTHS[1]);
+    meter.fill(json!({"payload": 0}));
+    meter.node.ok("dequeue", "q", json!({"max": meter.depth}));
+    in_slices(&mut meter, Call::new("end-holds", "", ""));
+    assert_eq!(meter.node.ok("queue", "q", json!({}))["counts"]["ready"], meter.depth);
+}
+
+fn in_slices(meter: &mut Meter, call: Call) -> String {
+    let (mut flight, mut costs) = (meter.node.take_off(call), Vec::new());
+    loop {
+        let (answer, cost) = meter.cost(|node| node.advance(&mut flight));
+        costs.push(cost);
+        if let Some(answer) = answer {
+            assert_sliced(&costs);
+            return answer.unwrap();
+        }
+    }
+}
