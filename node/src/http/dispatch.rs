@@ -1,0 +1,198 @@
+//! Takes each call to the leader, here or on another node, and waits out an election on its behalf.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::http::request::Parts;
+use axum::http::{HeaderValue, Method, StatusCode};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use http_body_util::Full;
+use keelq_api::{Code, IDEMPOTENCY_KEY_HEADER, LEADER_HEADER, Problem, Uuid, limits};
+use keelq_raft_store::{Member, NodeId};
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout};
+
+use super::admission::Admission;
+use super::extract::Refusal;
+use super::forward::Forwarder;
+use crate::leader::{not_leading, outcome_unknown};
+use crate::leadership::Leadership;
+use crate::node::Node;
+use crate::service::{Call, Key};
+
+/// How long a call waits for a leader.
+const ELECTION_WAIT: Duration = Duration::from_secs(5);
+/// Between tries, unless the leader changes sooner.
+const PAUSE: Duration = Duration::from_millis(20);
+
+/// Between nodes: a key that the follower made up, and the milliseconds that the call has already waited.
+const BORROWED_KEY_HEADER: &str = "keelq-borrowed-key";
+const WAITED_HEADER: &str = "keelq-waited";
+
+/// Which port a request came in by.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    Client,
+    /// It is not passed on again: the follower does the retrying.
+    Follower,
+}
+
+pub struct Dispatcher {
+    pub node: Arc<Node>,
+    pub forwarder: Forwarder,
+    admission: Admission,
+}
+
+/// A call, kept whole so that it can be tried again.
+struct Kept {
+    parts: Parts,
+    body: Bytes,
+    key: Option<Key>,
+    began: Instant,
+    waited_elsewhere: Duration,
+}
+
+/// The layer around every route that needs the leader.
+pub async fn dispatch(
+    State(dispatcher): State<Arc<Dispatcher>>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Refusal> {
+    let (parts, body) = request.into_parts();
+    let (body, _share) = dispatcher.admission.read(&parts.headers, body).await?;
+    let is_forwarded = parts.extensions.get() == Some(&Origin::Follower);
+    let mut call = Kept::new(parts, body, is_forwarded)?;
+    Ok(if is_forwarded {
+        dispatcher.serve_forwarded(&call, next).await
+    } else {
+        dispatcher.persist(&mut call, next).await
+    })
+}
+
+/// The layer around all routes: every reply names the leader.
+pub async fn name_leader(State(dispatcher): State<Arc<Dispatcher>>, mut response: Response) -> Response {
+    let url = match &*dispatcher.node.leadership.borrow() {
+        Leadership::Unknown => None,
+        Leadership::Following(_, leader) => HeaderValue::from_str(&leader.url).ok(),
+        Leadership::Leading(_) => HeaderValue::from_str(&dispatcher.node.options.advertise).ok(),
+    };
+    if let Some(url) = url {
+        response.headers_mut().insert(LEADER_HEADER, url);
+    }
+    response
+}
+
+impl Dispatcher {
+    pub fn new(node: Arc<Node>) -> Self {
+        Dispatcher { forwarder: Forwarder::new(node.dialer.clone()), admission: Admission::default(), node }
+    }
+
+    async fn serve_forwarded(&self, call: &Kept, next: Next) -> Response {
+        let leadership = self.node.leadership.borrow().clone();
+        self.serve_here(call, leadership, next).await
+    }
+
+    async fn serve_here(&self, kept: &Kept, leadership: Leadership, next: Next) -> Response {
+        let Leadership::Leading(reign) = leadership else { return Refusal(not_leading()).into_response() };
+        let (node, key, bytes) = (self.node.clone(), kept.key.clone(), kept.body.len());
+        let mut request = Request::from_parts(kept.parts.clone(), Body::empty());
+        request.extensions_mut().insert((Call { node, reign, key, waited: kept.waited(), bytes }, kept.body.clone()));
+        next.run(request).await
+    }
+
+    /// Tries a call until it has an answer, or the cluster has been without a leader for too long.
+    async fn persist(&self, call: &mut Kept, next: Next) -> Response {
+        let (mut changes, mut troubled_since, mut may_be_applied) = (self.node.leadership.subscribe(), None, false);
+        loop {
+            let (leadership, tried) = (changes.borrow_and_update().clone(), Instant::now());
+            let response = match leadership {
+                Leadership::Following(id, leader) => self.pass_on(call, id, &leader, &mut changes).await,
+                other => self.serve_here(call, other, next.clone()).await,
+            };
+            match response.status() {
+                StatusCode::SERVICE_UNAVAILABLE => {}
+                StatusCode::GATEWAY_TIMEOUT if call.can_be_repeated() => may_be_applied |= !call.is_read(),
+                StatusCode::TOO_MANY_REQUESTS if may_be_applied => {}
+                _ => return response,
+            }
+            // A try that lasted this long was a wait under a healthy leader, and the trouble is new.
+            let since = troubled_since.filter(|_| tried.elapsed() < ELECTION_WAIT).unwrap_or_else(Instant::now);
+            troubled_since = Some(since);
+            if since.elapsed() >= ELECTION_WAIT || self.node.stopping.is_cancelled() && since.elapsed() > 25 * PAUSE {
+                return match response.status() {
+                    _ if may_be_applied => Refusal(outcome_unknown()).into_response(),
+                    StatusCode::SERVICE_UNAVAILABLE => response,
+                    _ => Refusal(not_leading()).into_response(),
+                };
+            }
+            timeout(PAUSE, changes.changed()).await.ok();
+        }
+    }
+
+    async fn pass_on(
+        &self,
+        call: &mut Kept,
+        id: NodeId,
+        leader: &Member,
+        changes: &mut watch::Receiver<Leadership>,
+    ) -> Response {
+        call.key.get_or_insert_with(|| Key { text: Uuid::new_v4().to_string(), is_borrowed: true });
+        let send = |waited| self.forwarder.send(id, &leader.address, call.forwarded(waited));
+        let without_wait = async {
+            self.node.stopping.cancelled().await;
+            send(Duration::MAX).await
+        };
+        let result = tokio::select! {
+            biased;
+            result = send(call.waited()) => result,
+            // A leader that has gone silent will never answer.
+            _ = changes.changed(), if call.can_be_repeated() => Err(outcome_unknown()),
+            result = without_wait, if call.can_be_repeated() => result,
+        };
+        result.unwrap_or_else(|problem| Refusal(problem).into_response())
+    }
+}
+
+impl Kept {
+    fn new(parts: Parts, body: Bytes, is_forwarded: bool) -> Result<Self, Problem> {
+        let text = |name| parts.headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned());
+        let internal = |name| text(name).filter(|_| is_forwarded);
+        let own = text(IDEMPOTENCY_KEY_HEADER).map(|text| Key { text, is_borrowed: false });
+        if own.as_ref().is_some_and(|key| !(1..=limits::NAME_CHARS).contains(&key.text.chars().count())) {
+            let detail = format!("Idempotency-Key must have 1 to {} characters", limits::NAME_CHARS);
+            return Err(Code::InvalidArgument.because(detail));
+        }
+        let key = own.or(internal(BORROWED_KEY_HEADER).map(|text| Key { text, is_borrowed: true }));
+        let waited = internal(WAITED_HEADER).map(|millis| millis.parse().map_or(Duration::MAX, Duration::from_millis));
+        Ok(Kept { key, waited_elsewhere: waited.unwrap_or_default(), began: Instant::now(), parts, body })
+    }
+
+    fn waited(&self) -> Duration {
+        self.waited_elsewhere.saturating_add(self.began.elapsed())
+    }
+
+    fn is_read(&self) -> bool {
+        matches!(self.parts.method, Method::GET | Method::HEAD) || self.parts.uri.path() == "/v1/listen"
+    }
+
+    /// Changes to the cluster itself do not go through the engine, so no key covers them.
+    fn can_be_repeated(&self) -> bool {
+        self.is_read() || (self.key.is_some() && !self.parts.uri.path().starts_with("/v1/cluster/"))
+    }
+
+    fn forwarded(&self, waited: Duration) -> axum::http::Request<Full<Bytes>> {
+        let mut request = axum::http::Request::new(Full::new(self.body.clone()));
+        (*request.method_mut(), *request.uri_mut()) = (self.parts.method.clone(), self.parts.uri.clone());
+        let own = self.parts.headers.get(IDEMPOTENCY_KEY_HEADER).cloned();
+        let borrowed = self.key.as_ref().filter(|key| key.is_borrowed).and_then(|key| key.text.parse().ok());
+        let waited = waited.as_millis().to_string().parse().ok();
+        for (name, value) in [(IDEMPOTENCY_KEY_HEADER, own), (BORROWED_KEY_HEADER, borrowed), (WAITED_HEADER, waited)] {
+            value.map(|value| request.headers_mut().insert(name, value));
+        }
+        request
+    }
+}

@@ -1,0 +1,76 @@
+//! Passes a call on to the leader, as HTTP over a peer link.
+//!
+//! It goes by the peer port because the URL that a node gives its clients may not be one that other nodes
+//! can reach. Dropping a call closes its connection, so the leader sees a caller go as if it were its own.
+
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::{Request, Uri, header};
+use axum::response::Response;
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http_body_util::{BodyExt, Full};
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use keelq_api::Problem;
+use keelq_raft_store::NodeId;
+use tokio::net::TcpStream;
+
+use crate::leader::{not_leading, outcome_unknown};
+use crate::peer::{Dialer, LinkError, Purpose};
+
+/// What a backup is sent as. It alone is passed on before it has all arrived.
+pub const STREAM: &str = "application/octet-stream";
+
+pub struct Forwarder(Client<Connector, Full<Bytes>>);
+
+impl Forwarder {
+    pub fn new(dialer: Dialer) -> Self {
+        let mut builder = Client::builder(TokioExecutor::new());
+        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(Duration::from_secs(30));
+        Forwarder(builder.build(Connector(dialer)))
+    }
+
+    pub async fn send(
+        &self,
+        leader: NodeId,
+        address: &str,
+        mut request: Request<Full<Bytes>>,
+    ) -> Result<Response, Problem> {
+        let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
+        *request.uri_mut() = format!("http://{leader}@{address}{path}").parse().map_err(|_| not_leading())?;
+        let response = self.0.request(request).await;
+        let response = response.map_err(|error| if error.is_connect() { not_leading() } else { outcome_unknown() })?;
+        let (mut parts, body) = response.into_parts();
+        parts.headers.remove(header::CONNECTION);
+        if parts.headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == STREAM) {
+            return Ok(Response::from_parts(parts, Body::new(body)));
+        }
+        Ok(Response::from_parts(parts, body.collect().await.map_err(|_| outcome_unknown())?.to_bytes().into()))
+    }
+}
+
+/// Dials `id@address`.
+#[derive(Clone)]
+struct Connector(Dialer);
+
+impl tower_service::Service<Uri> for Connector {
+    type Response = TokioIo<TcpStream>;
+    type Error = LinkError;
+    type Future = BoxFuture<'static, Result<Self::Response, LinkError>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), LinkError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, uri: Uri) -> Self::Future {
+        let dialer = self.0.clone();
+        Box::pin(async move {
+            let (id, address) = uri.authority().and_then(|at| at.as_str().split_once('@')).ok_or(LinkError::Garbled)?;
+            let link = dialer.dial(id.parse().map_err(|_| LinkError::Garbled)?, address, Purpose::Forward).await?;
+            Ok(TokioIo::new(link.into_stream()?))
+        })
+    }
+}

@@ -1,0 +1,101 @@
+//! What only the leader does.
+
+mod barrier;
+mod sequencer;
+mod survey;
+mod time_manager;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use keelq_api::{Code, Problem};
+use keelq_engine::{Command, Op};
+use keelq_raft_store::Vote;
+use openraft::async_runtime::WatchReceiver;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+pub use sequencer::IfAbandoned;
+pub use survey::{Survey, spare_bytes};
+pub use time_manager::Alarmclock;
+
+use crate::leadership::{Leadership, publish};
+use crate::membership;
+use crate::node::Node;
+use barrier::Barrier;
+use sequencer::Sequencer;
+
+/// A leader whose own fsync takes longer than this hands over.
+const STUCK_DISK: Duration = Duration::from_secs(3);
+
+/// One unbroken stretch in which this node leads and is in touch with a majority.
+pub struct Reign {
+    pub vote: Vote,
+    pub sequencer: Sequencer,
+    pub barrier: Barrier,
+    pub survey: Survey,
+    /// Held through a change of members, so that there is one at a time.
+    pub changing: tokio::sync::Mutex<()>,
+    pub ended: CancellationToken,
+}
+
+impl Reign {
+    /// Leads until `deposed`. Calls are let in once the clock is set and all earlier entries are applied.
+    pub async fn run(node: &Arc<Node>, vote: Vote, deposed: impl Future<Output = ()>) {
+        let ended = CancellationToken::new();
+        let _ends = ended.clone().drop_guard();
+        let reign = Arc::new(Reign {
+            vote,
+            sequencer: Sequencer::start(node.clone(), vote, ended.clone()),
+            barrier: Barrier::start(node.raft.clone(), ended.clone()),
+            survey: Survey::default(),
+            changing: Default::default(),
+            ended,
+        });
+        let duties = async {
+            reign.survey.first_round(node).await;
+            while reign.propose(Op::Inaugurate).await.is_err() {
+                sleep(Duration::from_millis(20)).await;
+            }
+            publish(node, Leadership::Leading(reign.clone()));
+            tokio::join!(time_manager::run(node, &reign), membership::promote(node, &reign), reign.watch_disk(node))
+        };
+        tokio::select! {
+            () = deposed => {}
+            () = reign.survey.run(node) => {}
+            _ = duties => {}
+        }
+    }
+
+    /// Proposes an op of the leader's own.
+    async fn propose(&self, op: Op) -> Result<(), Problem> {
+        let command = Command { user: String::new(), key: None, op };
+        self.sequencer.submit(&command, IfAbandoned::Keep)?.outcome().await.map(drop)
+    }
+
+    /// The followers can commit without the leader's fsync, but its unwritten entries would pile up.
+    async fn watch_disk(&self, node: &Node) {
+        let flushed = || node.raft.watch_log_progress().get().and_then(|point| point.last_log_id);
+        loop {
+            let (written, before) = (node.raft.data_metrics().borrow_watched().last_log, flushed());
+            sleep(STUCK_DISK).await;
+            if before < written && flushed() == before {
+                tracing::warn!("no fsync of the log has ended for {STUCK_DISK:?}; handing over leadership");
+                membership::hand_over(node, self, None).await.ok();
+            }
+        }
+    }
+}
+
+/// The refusal of a call that was not applied because this node does not lead now.
+pub fn not_leading() -> Problem {
+    Code::Unavailable
+        .because("the cluster has no leader that a majority answers; the call was not applied, so try again")
+}
+
+/// The answer to a call whose entry may or may not commit.
+pub fn outcome_unknown() -> Problem {
+    Code::OutcomeUnknown.because(
+        "the leader was lost during the call, which may have been applied; repeat it with the same Idempotency-Key",
+    )
+}

@@ -1,0 +1,170 @@
+//! Packs all the commands that are waiting into one log entry, and stamps it with cluster time.
+//!
+//! There is no linger. A lone command goes at once; under load, commands gather while the entries
+//! before them are on their way, and share an fsync and a round trip.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use keelq_api::{Code, Problem};
+use keelq_engine::{Batch, Command, Outcome, Reply, codec, query};
+use keelq_raft_store::{Proposal, Types, Vote};
+use openraft::errors::ClientWriteError;
+use openraft::impls::ProgressResponder;
+use openraft::raft::ClientWriteResult;
+use tokio::sync::mpsc::error::TrySendError;
+use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use super::{not_leading, outcome_unknown};
+use crate::node::Node;
+
+/// With one, a lone caller waits for others' entries; with more, the entries only get smaller.
+const ENTRIES_IN_FLIGHT: usize = 2;
+const ENTRY_BYTES: usize = 1 << 20;
+const ENTRY_COMMANDS: usize = 512;
+/// The bytes that these take are bounded at the front door.
+const WAITING_COMMANDS: usize = 16_384;
+/// After a hand-over, the entries in flight commit under the next leader, and their answers still come.
+const LAST_WORD: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub struct Sequencer(mpsc::Sender<Waiting>);
+
+/// What becomes of the leases that a command took, if its caller has gone by then.
+#[derive(Clone, Copy, PartialEq)]
+pub enum IfAbandoned {
+    /// The caller can collect them with its idempotency key.
+    Keep,
+    Release,
+}
+
+struct Waiting {
+    command: Bytes,
+    releaser: Option<Sequencer>,
+    caller: Option<oneshot::Sender<Answer>>,
+}
+
+/// A reply on its way to a caller, who may go away at any point before taking it.
+struct Answer {
+    reply: Reply,
+    releaser: Option<Sequencer>,
+}
+
+impl Drop for Answer {
+    fn drop(&mut self) {
+        if let Some(sequencer) = &self.releaser
+            && let Some(op) = self.reply.as_ref().ok().and_then(query::release)
+        {
+            let command = codec::encode(&Command { user: String::new(), key: None, op });
+            // If this fails too, the leases lapse.
+            sequencer.0.try_send(Waiting { command, releaser: None, caller: None }).ok();
+        }
+    }
+}
+
+/// A command that has its place in line.
+pub struct Pending(oneshot::Receiver<Answer>);
+
+impl Pending {
+    pub async fn outcome(self) -> Reply {
+        let mut answer = self.0.await.map_err(|_| outcome_unknown())?;
+        std::mem::replace(&mut answer.reply, Ok(Outcome::Done))
+    }
+}
+
+impl Sequencer {
+    pub fn start(node: Arc<Node>, vote: Vote, ended: CancellationToken) -> Self {
+        let (sender, mut waiting) = mpsc::channel(WAITING_COMMANDS);
+        tokio::spawn(async move {
+            let slots = Arc::new(Semaphore::new(ENTRIES_IN_FLIGHT));
+            while let Some(Ok(slot)) = ended.run_until_cancelled(slots.clone().acquire_owned()).await {
+                let Some(Some(first)) = ended.run_until_cancelled(waiting.recv()).await else { break };
+                let pack = pack(first, &mut waiting);
+                if !pack.is_empty() {
+                    let (result, ended) = (propose(&node, vote, &pack).await, ended.clone());
+                    tokio::spawn(async move { (answer(pack, result, ended).await, slot) });
+                }
+            }
+            waiting.close();
+            while let Some(unsent) = waiting.recv().await {
+                unsent.answer(Err(not_leading()));
+            }
+        });
+        Sequencer(sender)
+    }
+
+    /// Puts a command in line. Commands reach the log in the order in which they were submitted.
+    pub fn submit(&self, command: &Command, abandoned: IfAbandoned) -> Result<Pending, Problem> {
+        let (caller, pending) = oneshot::channel();
+        let releaser = (abandoned == IfAbandoned::Release).then(|| self.clone());
+        match self.0.try_send(Waiting { command: codec::encode(command), releaser, caller: Some(caller) }) {
+            Ok(()) => Ok(Pending(pending)),
+            Err(TrySendError::Closed(_)) => Err(not_leading()),
+            Err(TrySendError::Full(_)) => {
+                Err(Code::Overloaded.because(format!("{WAITING_COMMANDS} calls are waiting for the log; slow down")))
+            }
+        }
+    }
+}
+
+impl Waiting {
+    fn answer(self, reply: Reply) {
+        if let Some(caller) = self.caller {
+            caller.send(Answer { reply, releaser: self.releaser }).ok();
+        }
+    }
+}
+
+/// The commands for one entry, without those whose callers have gone.
+fn pack(first: Waiting, waiting: &mut mpsc::Receiver<Waiting>) -> Vec<Waiting> {
+    let (mut pack, mut bytes, mut next) = (Vec::new(), 0, Some(first));
+    while let Some(command) = next {
+        if !command.caller.as_ref().is_some_and(oneshot::Sender::is_closed) {
+            bytes += command.command.len();
+            pack.push(command);
+        }
+        next = if bytes < ENTRY_BYTES && pack.len() < ENTRY_COMMANDS { waiting.try_recv().ok() } else { None };
+    }
+    pack
+}
+
+async fn propose(
+    node: &Node,
+    vote: Vote,
+    pack: &[Waiting],
+) -> impl Future<Output = Option<ClientWriteResult<Types>>> + use<> {
+    let commands = pack.iter().map(|waiting| waiting.command.clone()).collect();
+    let batch = Batch { time: node.local.clock.now(), seed: rand::random(), commands };
+    let (responder, result) = ProgressResponder::complete_only();
+    // Bound to this vote, so that a time stamped in one reign cannot enter the log in a later one.
+    let write = node.raft.write(Proposal::Batch(batch.into())).responder(responder).with_leader(*vote.leader_id());
+    // If Raft has stopped, the responder is dropped and says so.
+    write.await.ok();
+    async { result.await.ok() }
+}
+
+async fn answer(
+    pack: Vec<Waiting>,
+    result: impl Future<Output = Option<ClientWriteResult<Types>>>,
+    ended: CancellationToken,
+) {
+    let given_up = async {
+        ended.cancelled().await;
+        sleep(LAST_WORD).await;
+    };
+    let result = tokio::select! {
+        result = result => result,
+        () = given_up => None,
+    };
+    let problem = match result {
+        Some(Ok(written)) => {
+            return pack.into_iter().zip(written.data).for_each(|(waiting, reply)| waiting.answer(reply));
+        }
+        Some(Err(ClientWriteError::ForwardToLeader(_))) => not_leading(),
+        Some(Err(_)) | None => outcome_unknown(),
+    };
+    pack.into_iter().for_each(|waiting| waiting.answer(Err(problem.clone())));
+}

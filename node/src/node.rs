@@ -1,0 +1,180 @@
+//! What the parts of a running node share, and how they are started.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use keelq_engine::query::{Reader, Shared};
+use keelq_engine::{Fault, Time};
+use keelq_raft_store::{Alarm, Applied, DataDir, Identity, Log, Machine, Member, NodeId, Types};
+use openraft::async_runtime::WatchReceiver;
+use openraft::metrics::{RaftMetrics, RaftServerMetrics};
+use openraft::{Config, SnapshotPolicy};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::clock::{self, Clock};
+use crate::compaction::Backlog;
+use crate::leader::Alarmclock;
+use crate::leadership::{Contact, Leadership};
+use crate::peer::{Dialer, Network, Status};
+use crate::waiters::Waiters;
+use crate::{Error, Options};
+
+pub type Raft = openraft::Raft<Types, Machine>;
+
+/// A follower starts an election when it has heard nothing for the longer of these, plus a time between them.
+const ELECTION: [Duration; 2] = [Duration::from_millis(400), Duration::from_millis(600)];
+const HEARTBEAT: Duration = Duration::from_millis(150);
+
+pub struct Node {
+    pub options: Options,
+    pub id: NodeId,
+    pub dir: Arc<DataDir>,
+    pub identity: Arc<Mutex<Identity>>,
+    pub raft: Raft,
+    pub log: Log,
+    pub machine: Machine,
+    pub alarm: Alarm,
+    pub dialer: Dialer,
+    pub leadership: watch::Sender<Leadership>,
+    pub contact: Contact,
+    pub local: Arc<Local>,
+    /// Cancelled once the node has handed over and takes no more calls.
+    pub stopping: CancellationToken,
+    state: Shared,
+}
+
+/// What follows the log as it is applied here.
+pub struct Local {
+    pub clock: Clock,
+    pub waiters: Waiters,
+    pub alarmclock: Alarmclock,
+    pub backlog: Backlog,
+}
+
+impl Local {
+    fn follow(&self, Applied { time, effects, bytes }: Applied) {
+        self.clock.witness(time);
+        self.waiters.wake(&effects);
+        effects.due.into_iter().for_each(|due| self.alarmclock.falls_due(due));
+        self.backlog.grow(bytes as u64);
+        effects.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    }
+}
+
+impl Node {
+    /// Opens the stores and starts Raft, on the runtime that calls this.
+    pub async fn start(options: Options, dir: Arc<DataDir>, alarm: Alarm) -> Result<Arc<Node>, Error> {
+        let (identity, log, machine) = dir.open(&alarm)?;
+        let (id, state) = (identity.node, Shared::new(machine.store()));
+        let local = Arc::new(Local {
+            clock: Clock::starting_at(state.at(Time(0)).now()?),
+            waiters: Waiters::default(),
+            alarmclock: Alarmclock::default(),
+            backlog: Backlog::new(options.snapshot_bytes),
+        });
+        let follower = local.clone();
+        machine.listen(move |applied| follower.follow(applied));
+        let identity = Arc::new(Mutex::new(identity));
+        let dialer = Dialer::new(&options, Some(identity.clone()));
+        let network = Network::new(dialer.clone(), alarm.clone());
+        let raft = Raft::new(id, raft_config()?, network, log.clone(), machine.clone()).await;
+        let raft = raft.map_err(|error| alarm.fault().map_or(Error::Raft(error.to_string()), Error::from))?;
+        let (leadership, contact, stopping) = Default::default();
+        Ok(Arc::new(Node {
+            options,
+            id,
+            dir,
+            identity,
+            raft,
+            log,
+            machine,
+            alarm,
+            dialer,
+            leadership,
+            contact,
+            local,
+            stopping,
+            state,
+        }))
+    }
+
+    /// The state as it has been applied here.
+    pub fn reader(&self) -> Reader<'_> {
+        self.state.at(self.local.clock.now())
+    }
+
+    /// The vote, the leader and the members.
+    pub fn roles(&self) -> RaftServerMetrics<Types> {
+        self.raft.server_metrics().borrow_watched().clone()
+    }
+
+    /// As [`Node::roles`], with how far the log has come.
+    pub fn progress(&self) -> RaftMetrics<Types> {
+        self.raft.metrics().borrow_watched().clone()
+    }
+
+    /// What the cluster should list for this node.
+    pub fn member(&self) -> Member {
+        let Options { name, advertise, peer_advertise, .. } = self.options.clone();
+        Member { name, url: advertise, address: peer_advertise }
+    }
+
+    /// It has never voted or been given an entry.
+    pub fn is_blank(&self) -> bool {
+        let roles = self.roles();
+        roles.vote.leader_id().term == 0 && roles.membership_config.log_id().is_none()
+    }
+
+    pub fn status(&self) -> Status {
+        // A disk that cannot even be measured will soon raise the alarm by itself.
+        let (free_bytes, disk_bytes) = self.dir.space().unwrap_or_default();
+        Status {
+            id: self.id,
+            member: self.member(),
+            cluster: self.identity.lock().cluster,
+            is_blank: self.is_blank(),
+            is_fresh: self.is_blank() && self.dir.was_damaged().is_ok_and(|was| !was),
+            leader: self.leadership.borrow().leader(self),
+            applied: self.progress().last_applied.map(|id| id.index()),
+            wall: clock::wall(),
+            free_bytes,
+            disk_bytes,
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+        }
+    }
+
+    /// Changes the identity on disk, and only then in memory.
+    pub fn amend_identity(&self, amend: impl FnOnce(&mut Identity)) -> Result<(), Fault> {
+        let mut identity = self.identity.lock();
+        let mut amended = identity.clone();
+        amend(&mut amended);
+        if amended != *identity {
+            self.dir.save_identity(&amended).inspect_err(|fault| drop(self.alarm.raise(fault.clone())))?;
+            *identity = amended;
+        }
+        Ok(())
+    }
+}
+
+fn raft_config() -> Result<Arc<Config>, Error> {
+    let [min, max] = ELECTION.map(|timeout| timeout.as_millis() as u64);
+    let config = Config {
+        cluster_name: "keelq".into(),
+        election_timeout_min: min,
+        election_timeout_max: max,
+        heartbeat_interval: HEARTBEAT.as_millis() as u64,
+        enable_pre_vote: Some(true),
+        // A restarted leader that resumed its term could give a log id out twice.
+        enable_leader_restore: Some(false),
+        quorum_loss_probe_interval: Some(2 * max),
+        // Snapshots and purges go by bytes, in `compaction`.
+        snapshot_policy: SnapshotPolicy::Never,
+        max_in_snapshot_log_to_keep: u64::MAX,
+        purge_batch_size: 1,
+        backoff: "100ms".into(),
+        ..Config::default()
+    };
+    config.validate().map(Arc::new).map_err(|error| Error::Raft(error.to_string()))
+}

@@ -1,0 +1,24 @@
+//! How a node is set up.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+/// The same at the first start, at every restart, and after the loss of the disk.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Unique in the cluster. A blank node with a member's name replaces that member.
+    pub name: String,
+    pub data_dir: PathBuf,
+    /// Where it listens for clients.
+    pub listen: SocketAddr,
+    /// Where it listens for other nodes.
+    pub peer_listen: SocketAddr,
+    /// The URL at which clients reach it.
+    pub advertise: String,
+    /// The `host:port` at which other nodes reach it.
+    pub peer_advertise: String,
+    /// Where to look for the cluster, as `host:port`. They are resolved at every dial.
+    pub peers: Vec<String>,
+    /// The state is flushed, and older log purged, after this much log.
+    pub snapshot_bytes: u64,
+}

@@ -1,0 +1,124 @@
+//! Opens links, and remembers where each node was last seen.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use keelq_raft_store::{Identity, NodeId};
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use tokio::net::{TcpSocket, TcpStream, lookup_host};
+
+use super::link::{Link, LinkError, within};
+use super::wire::{Hello, Purpose, Status, Welcome};
+use crate::Options;
+
+const PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub struct Dialer(Arc<Inner>);
+
+struct Inner {
+    /// A node whose files are damaged has none, and can only ask for statuses.
+    identity: Option<Arc<Mutex<Identity>>>,
+    address: String,
+    source: IpAddr,
+    /// Newer than the membership's addresses, which cannot change while the members cannot find each other.
+    seen: Mutex<HashMap<NodeId, String>>,
+}
+
+impl Dialer {
+    pub fn new(options: &Options, identity: Option<Arc<Mutex<Identity>>>) -> Self {
+        let (address, source) = (options.peer_advertise.clone(), options.peer_listen.ip());
+        Dialer(Arc::new(Inner { identity, address, source, seen: Mutex::default() }))
+    }
+
+    pub fn saw(&self, id: NodeId, address: &str) {
+        self.0.seen.lock().insert(id, address.to_owned());
+    }
+
+    /// A link to one node, which is at `address` unless it has been seen elsewhere.
+    pub async fn dial(&self, id: NodeId, address: &str, purpose: Purpose) -> Result<Link, LinkError> {
+        let seen = self.0.seen.lock().get(&id).cloned();
+        let link = self.open(Some(id), seen.as_deref().unwrap_or(address), purpose).await;
+        link.inspect_err(|_| drop(self.0.seen.lock().remove(&id)))
+    }
+
+    /// Sends a request that has one answer.
+    pub async fn ask<T: DeserializeOwned>(
+        &self,
+        id: NodeId,
+        address: &str,
+        purpose: Purpose,
+        patience: Duration,
+    ) -> Result<T, LinkError> {
+        within(patience, async { self.dial(id, address, purpose).await?.reader.read().await }).await
+    }
+
+    /// A node's status, over a link that is kept for the next time if all goes well.
+    pub async fn status(&self, id: NodeId, address: &str, kept: &mut Option<Link>) -> Result<Status, LinkError> {
+        let mut link = match kept.take() {
+            Some(link) => link,
+            None => self.dial(id, address, Purpose::Status).await?,
+        };
+        let status = status(&mut link).await?;
+        *kept = Some(link);
+        Ok(status)
+    }
+
+    /// The status of whoever is at an address.
+    pub async fn probe(&self, address: &str) -> Result<Status, LinkError> {
+        let status = status(&mut self.open(None, address, Purpose::Status).await?).await?;
+        self.saw(status.id, &status.member.address);
+        Ok(status)
+    }
+
+    /// Whether a node's address answers that the node is not there. Silence proves nothing.
+    pub async fn is_gone(&self, id: NodeId, address: &str) -> bool {
+        matches!(self.dial(id, address, Purpose::Status).await, Err(LinkError::Io(_) | LinkError::Refused(_)))
+    }
+
+    async fn open(&self, to: Option<NodeId>, address: &str, purpose: Purpose) -> Result<Link, LinkError> {
+        let identity = self.0.identity.as_ref().map(|identity| identity.lock().clone());
+        let from = identity.as_ref().map(|identity| (identity.node, self.0.address.clone()));
+        let hello = Hello { cluster: identity.and_then(|identity| identity.cluster), from, to, purpose };
+        within(PATIENCE, async {
+            let mut link = Link::new(self.connect(address).await?)?;
+            link.writer.write(&hello).await?;
+            link.reader.read_hello::<Welcome>().await?.map_err(LinkError::Refused)?;
+            Ok(link)
+        })
+        .await
+    }
+
+    async fn connect(&self, address: &str) -> io::Result<TcpStream> {
+        let mut result = Err(io::Error::new(io::ErrorKind::NotFound, format!("{address} has no IP address")));
+        for target in lookup_host(address).await? {
+            let (socket, source) = (socket_for(target)?, self.0.source);
+            // Links leave by the address that they arrive at, so that a firewall can tell the nodes apart.
+            let can_reach = source.is_ipv4() == target.is_ipv4() && source.is_loopback() == target.ip().is_loopback();
+            if can_reach && !source.is_unspecified() && source != target.ip() {
+                socket.bind(SocketAddr::new(source, 0))?;
+            }
+            result = socket.connect(target).await;
+            if result.is_ok() {
+                break;
+            }
+        }
+        result
+    }
+}
+
+async fn status(link: &mut Link) -> Result<Status, LinkError> {
+    within(PATIENCE, async {
+        link.writer.write(&()).await?;
+        link.reader.read_hello().await
+    })
+    .await
+}
+
+pub fn socket_for(address: SocketAddr) -> io::Result<TcpSocket> {
+    if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }
+}

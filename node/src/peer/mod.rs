@@ -1,0 +1,18 @@
+//! Links between nodes.
+//!
+//! A link is a TCP connection that opens with a [`wire::Hello`], which names the cluster, the node that
+//! is expected, and what the link is for. So an address that now belongs to another node, or to another
+//! cluster, gets no Raft message.
+
+mod dialer;
+mod link;
+mod network;
+mod server;
+mod snapshot;
+mod wire;
+
+pub use dialer::{Dialer, socket_for};
+pub use link::{Link, LinkError, within};
+pub use network::Network;
+pub use server::{hash_at, serve};
+pub use wire::{Admission, Hashing, Join, Purpose, Status};

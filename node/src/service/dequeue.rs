@@ -1,0 +1,163 @@
+//! Dequeue and listen: the calls that wait.
+
+use std::future::pending;
+use std::time::Duration;
+
+use keelq_api::{self as api, Problem, Wait};
+use keelq_engine::query::{Found, Look, Reader, Search};
+use keelq_engine::{CallKey, Error, Op, Outcome, Place};
+use tokio::task::block_in_place;
+use tokio::time::{Instant, sleep_until};
+
+use super::Call;
+use crate::leader::not_leading;
+use crate::waiters::{Cue, Waiter};
+
+/// When a wait ends, unless it is for ever.
+#[derive(Clone, Copy)]
+struct Deadline {
+    began: Instant,
+    waited: Duration,
+    wait: Wait,
+}
+
+impl Deadline {
+    fn shorten(&mut self, patience: Option<Duration>) {
+        self.wait = self.wait.min(patience.map_or(Wait::Forever, Wait::For));
+    }
+
+    fn instant(&self) -> Option<Instant> {
+        // A follower that is stopping says that all of any wait has been used.
+        let wait = self.wait.duration().or((self.waited == Duration::MAX).then_some(Duration::ZERO))?;
+        Some(self.began + wait.saturating_sub(self.waited))
+    }
+
+    fn has_passed(&self) -> bool {
+        self.instant().is_some_and(|instant| instant <= Instant::now())
+    }
+}
+
+impl Call {
+    pub async fn dequeue(&self, queue: &str, request: &api::Dequeue) -> Result<api::Dequeued, Problem> {
+        let (search, mut deadline) = (Search::new(queue, request)?, self.deadline(request.wait));
+        if search.is_browse() {
+            deadline.shorten(self.vet(self.node.reader().patience(&search)).ok().flatten());
+            let browse = |reader: Reader| reader.browse(&search);
+            return self.look_on(&[search.watch()], deadline, browse, |found| !found.messages.is_empty()).await;
+        }
+        let key = self.call_key(&("dequeue", search.watch().queue, api::Dequeue { wait: None, ..request.clone() }));
+        if !deadline.has_passed()
+            && let Some(reply) = self.take_in_turn(&search, key, deadline).await?
+        {
+            return Ok(reply);
+        }
+        self.take_now(&search, key).await
+    }
+
+    pub async fn listen(&self, request: &api::Listen) -> Result<api::Heard, Problem> {
+        let (watches, deadline) = (self.node.reader().watches(request)?, self.deadline(request.wait));
+        self.look_on(&watches, deadline, |reader| reader.listen(request), |heard| !heard.ready.is_empty()).await
+    }
+
+    /// Reads again whenever something has arrived, until the answer is enough or the wait is over.
+    async fn look_on<T>(
+        &self,
+        watches: &[keelq_engine::query::Watch],
+        deadline: Deadline,
+        query: impl Fn(Reader) -> Result<T, Error>,
+        is_enough: impl Fn(&T) -> bool,
+    ) -> Result<T, Problem> {
+        let waiter = self.node.local.waiters.join(watches, false, None);
+        loop {
+            let is_last = self.wait(&waiter, deadline).await?.is_none();
+            let answer = self.read(&query).await?;
+            if is_last || is_enough(&answer) {
+                return Ok(answer);
+            }
+        }
+    }
+
+    /// A dequeue with no wait.
+    async fn take_now(&self, search: &Search, key: Option<CallKey>) -> Result<api::Dequeued, Problem> {
+        let prepare = |reader: Reader| Ok(look(reader, search, &Place::default())?.found.map(|found| found.op));
+        self.vet(search.reply(self.attempt(key, prepare).await?))
+    }
+
+    /// Stands in line until there is an answer, or until the wait is over.
+    async fn take_in_turn(
+        &self,
+        search: &Search,
+        key: Option<CallKey>,
+        mut deadline: Deadline,
+    ) -> Result<Option<api::Dequeued>, Problem> {
+        let waiter = self.node.local.waiters.join(&[search.watch()], true, key.map(|key| key.key));
+        while let Some(cue) = self.wait(&waiter, deadline).await? {
+            if cue == Cue::Check && self.is_remembered(key)? {
+                return Ok(None);
+            }
+            let from = if let Cue::Turn { from, .. } = &cue { from.clone() } else { Place::default() };
+            let Ok(Look { found, patience }) = self.vet(look(self.node.reader(), search, &from)) else {
+                // A refusal must be confirmed against the current state, as one with no wait is.
+                return Ok(None);
+            };
+            deadline.shorten(patience);
+            let Some((op, claim)) = decide(found, &cue, search, &waiter) else { continue };
+            let outcome = self.submit(key, op)?;
+            // Those behind a scanner would mostly find what it has found, so it keeps the turn.
+            if !search.scans() {
+                waiter.claim(claim);
+            }
+            let outcome = outcome.await?;
+            if !matches!(outcome, Outcome::Again) {
+                let reply = self.vet(search.reply(Some(outcome)))?;
+                if !reply.messages.is_empty() || reply.end_of_group {
+                    return Ok(Some(reply));
+                }
+            }
+            waiter.came_back();
+        }
+        Ok(None)
+    }
+
+    fn deadline(&self, wait: Option<Wait>) -> Deadline {
+        Deadline { began: Instant::now(), waited: self.waited, wait: wait.unwrap_or(Wait::Forever) }
+    }
+
+    /// The waiter's next cue, or `None` once the wait is over.
+    async fn wait(&self, waiter: &Waiter<'_>, deadline: Deadline) -> Result<Option<Cue>, Problem> {
+        if deadline.has_passed() {
+            return Ok(None);
+        }
+        let is_over = async {
+            match deadline.instant() {
+                Some(instant) => sleep_until(instant).await,
+                None => pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            cue = waiter.cue() => Ok(Some(cue)),
+            () = self.reign.ended.cancelled() => Err(not_leading()),
+            () = self.node.stopping.cancelled() => Ok(None),
+            () = is_over => Ok(None),
+        }
+    }
+}
+
+/// The op to submit and how many of the ready messages it claims, or `None` to go on waiting.
+fn decide(found: Option<Found>, cue: &Cue, search: &Search, waiter: &Waiter) -> Option<(Op, u64)> {
+    match (found, cue) {
+        (Some(Found { op, supply: None }), _) => return Some((op, 0)),
+        (Some(Found { op, supply: Some(supply) }), Cue::Turn { claimed, .. }) if supply > *claimed => {
+            return Some((op, search.max().min(supply - claimed)));
+        }
+        (Some(_), Cue::Check) => waiter.saw_messages(),
+        (None, Cue::Check) => {}
+        (_, Cue::Turn { .. }) => waiter.pass(),
+    }
+    None
+}
+
+fn look(reader: Reader, search: &Search, from: &Place) -> Result<Look, Error> {
+    if search.scans() { block_in_place(|| reader.look(search, from)) } else { reader.look(search, from) }
+}

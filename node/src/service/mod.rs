@@ -1,0 +1,122 @@
+//! The calls that keelq serves, whatever protocol they came by. They run on the leader.
+//!
+//! A write is prepared against the state here, and decided in the log. A read, and a refusal that was
+//! made before the log, first pass the barrier, so they too take effect at one instant of the call.
+
+mod cluster;
+mod dequeue;
+mod writes;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use keelq_api::{Code, Problem};
+use keelq_engine::query::Reader;
+use keelq_engine::{CallKey, Command, Error, Fault, Op, Outcome};
+use serde::Serialize;
+use tokio::task::block_in_place;
+
+pub use cluster::{describe, is_ready};
+
+use crate::leader::{IfAbandoned, Reign};
+use crate::node::Node;
+
+/// Until there are users, every call is this one's.
+const SYS: &str = "sys";
+
+/// One try of one call.
+#[derive(Clone)]
+pub struct Call {
+    pub node: Arc<Node>,
+    pub reign: Arc<Reign>,
+    pub key: Option<Key>,
+    /// How much of its wait earlier tries have used.
+    pub waited: Duration,
+    /// The size of the request.
+    pub bytes: usize,
+}
+
+/// An idempotency key.
+#[derive(Clone)]
+pub struct Key {
+    pub text: String,
+    /// A follower made it up so that it can repeat the call. The caller cannot collect anything by it.
+    pub is_borrowed: bool,
+}
+
+impl Call {
+    /// Answers from the state, as it is at some instant of the call.
+    pub async fn read<T>(&self, query: impl FnOnce(Reader) -> Result<T, Error>) -> Result<T, Problem> {
+        self.reign.barrier.pass().await?;
+        self.vet(block_in_place(|| query(self.node.reader())))
+    }
+
+    /// Prepares an op and has it applied. `request` is what tells this call from another with the same key.
+    async fn write(
+        &self,
+        request: impl Serialize,
+        mut prepare: impl FnMut(Reader) -> Result<Op, Error>,
+    ) -> Result<Outcome, Problem> {
+        let outcome = self.attempt(self.call_key(&request), |reader| prepare(reader).map(Some)).await?;
+        Ok(outcome.unwrap_or(Outcome::Done))
+    }
+
+    /// As [`Call::write`], for a call that may find nothing to do.
+    async fn attempt(
+        &self,
+        key: Option<CallKey>,
+        mut prepare: impl FnMut(Reader) -> Result<Option<Op>, Error>,
+    ) -> Result<Option<Outcome>, Problem> {
+        let mut is_current = false;
+        loop {
+            let op = match self.vet(prepare(self.node.reader())) {
+                Ok(Some(op)) => op,
+                // The call may have been applied before, and be refused now only for that reason.
+                _ if self.is_remembered(key)? => Op::Recall,
+                answer if is_current => return answer.map(|_| None),
+                _ => {
+                    self.reign.barrier.pass().await?;
+                    is_current = true;
+                    continue;
+                }
+            };
+            match self.submit(key, op)?.await? {
+                Outcome::Again => {}
+                outcome => return Ok(Some(outcome)),
+            }
+        }
+    }
+
+    /// Puts an op in line for the log at once. The future is its outcome.
+    fn submit(
+        &self,
+        key: Option<CallKey>,
+        op: Op,
+    ) -> Result<impl Future<Output = Result<Outcome, Problem>> + use<>, Problem> {
+        let can_collect = self.key.as_ref().is_some_and(|key| !key.is_borrowed);
+        let abandoned =
+            if can_collect || !matches!(op, Op::Take(_)) { IfAbandoned::Keep } else { IfAbandoned::Release };
+        Ok(self.reign.sequencer.submit(&Command { user: SYS.to_owned(), key, op }, abandoned)?.outcome())
+    }
+
+    fn call_key(&self, request: &impl Serialize) -> Option<CallKey> {
+        self.key.as_ref().map(|key| CallKey::new(SYS, &key.text, request))
+    }
+
+    fn is_remembered(&self, key: Option<CallKey>) -> Result<bool, Problem> {
+        key.map_or(Ok(false), |key| self.vet(self.node.reader().remembers(&key)))
+    }
+
+    /// Lets a refusal through, and stops the node on a fault.
+    fn vet<T>(&self, result: Result<T, impl Into<Error>>) -> Result<T, Problem> {
+        result.map_err(|error| match error.into() {
+            Error::Refused(problem) => problem,
+            Error::Fault(fault) => failed(&self.node, fault),
+        })
+    }
+}
+
+fn failed(node: &Node, fault: Fault) -> Problem {
+    node.alarm.raise(fault);
+    Code::OutcomeUnknown.because("this node's storage has failed; repeat the call, with the same Idempotency-Key")
+}

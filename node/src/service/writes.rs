@@ -1,0 +1,126 @@
+//! Every call that goes through the log, but for dequeue.
+
+use std::time::Duration;
+
+use keelq_api::{self as api, Problem, Uuid};
+use keelq_engine::query::{self, Reader, Sweeper};
+use keelq_engine::render::{self, Thing};
+use keelq_engine::{CallKey, Error, Op, Outcome};
+use serde::Serialize;
+use tokio::task::block_in_place;
+use tokio::time::{Instant, sleep};
+
+use super::{Call, SYS};
+use crate::leader::outcome_unknown;
+
+/// How long a stop waits for what is held or staged, and how often it looks.
+const STOP_WAIT: (Duration, Duration) = (Duration::from_secs(60), Duration::from_millis(20));
+/// Preparing a larger request takes long enough to be moved off the threads that serve connections.
+const HEAVY_BYTES: usize = 256 << 10;
+
+type Answer<T> = Result<T, Problem>;
+
+impl Call {
+    /// A create, an alter, a drop, a start or a subscriber change, made by one of [`query`]'s functions.
+    /// The answer says whether the thing is new.
+    pub async fn change(&self, op: Answer<Op>) -> Answer<(Thing, bool)> {
+        self.vet(render::changed(self.write_op(op?).await?))
+    }
+
+    pub async fn stop(&self, queue: &str, stop: api::Stop) -> Answer<Thing> {
+        let (stopped, _) = self.change(query::stop(queue, stop)).await?;
+        if stop.wait == Some(false) {
+            return Ok(stopped);
+        }
+        let deadline = Instant::now() + STOP_WAIT.0.saturating_sub(self.waited);
+        if self.node.reader().check_drained(queue, stop).is_ok() && !has_held(&stopped) {
+            return Ok(stopped);
+        }
+        while self.node.reader().check_drained(queue, stop).is_err_and(is_busy) && Instant::now() < deadline {
+            self.reign.ended.run_until_cancelled(sleep(STOP_WAIT.1)).await.ok_or_else(outcome_unknown)?;
+        }
+        let drained = |reader: Reader| reader.check_drained(queue, stop).and_then(|()| reader.queue(queue));
+        Ok(Thing::Queue(Box::new(self.read(drained).await.map_err(interrupted)?)))
+    }
+
+    pub async fn enqueue(&self, queue: &str, request: &api::Enqueue) -> Answer<api::Enqueued> {
+        let prepare = |reader: Reader| self.with_space(|| reader.enqueue(queue, request));
+        self.vet(render::enqueued(
+            self.write(("enqueue", queue.parse::<api::Name>()?.folded(), request), prepare).await?,
+        ))
+    }
+
+    pub async fn pass_on(&self, request: &api::Commit) -> Answer<api::Committed> {
+        let prepare = |reader: Reader| match request.enqueue.is_empty() {
+            true => reader.pass_on(request),
+            false => self.with_space(|| reader.pass_on(request)),
+        };
+        self.vet(render::committed(self.write(("commit", request), prepare).await?))
+    }
+
+    /// An ack, a nack or an extend of these receipts.
+    pub async fn settle(&self, op: Answer<Op>, receipts: &[String]) -> Answer<api::Settled> {
+        self.vet(render::settled(self.write_op(op?).await?, receipts))
+    }
+
+    /// A transaction's begin, extend, commit or rollback.
+    pub async fn transact(&self, op: Answer<Op>) -> Answer<api::Transaction> {
+        self.vet(render::transaction(self.write_op(op?).await?))
+    }
+
+    pub async fn switch_time_manager(&self, running: bool) -> Answer<api::TimeManager> {
+        self.vet(render::time_manager(self.write_op(query::time_manager(running)).await?))
+    }
+
+    /// A purge or a redrive. A repeat with the same key carries on from where the first one stopped.
+    pub async fn sweep(&self, queue: &str, redrive: bool, selection: &api::Selection) -> Answer<api::Count> {
+        let mut sweeper = Sweeper::new(queue, redrive, selection)?;
+        let request = ("sweep", queue.parse::<api::Name>()?.folded(), redrive, selection);
+        let key = self.call_key(&request).unwrap_or_else(|| CallKey::new(SYS, &Uuid::new_v4().to_string(), &request));
+        let mut has_begun = false;
+        loop {
+            let slice = self.attempt(Some(key), |reader| block_in_place(|| sweeper.next(&reader)).map(Some)).await;
+            let outcome = slice.map_err(|problem| if has_begun { interrupted(problem) } else { problem })?;
+            if let Some(count) = self.vet(sweeper.advance(&outcome.unwrap_or(Outcome::Done)))? {
+                return Ok(count);
+            }
+            has_begun = true;
+        }
+    }
+
+    /// An op that does not depend on the state is its own description.
+    async fn write_op(&self, op: Op) -> Answer<Outcome> {
+        self.write(Described(&op), |_| Ok(op.clone())).await
+    }
+
+    fn with_space(&self, prepare: impl FnOnce() -> Result<Op, Error>) -> Result<Op, Error> {
+        let op = if self.bytes > HEAVY_BYTES { block_in_place(prepare) } else { prepare() }?;
+        self.reign.survey.allow(self.bytes)?;
+        Ok(op)
+    }
+}
+
+/// An op as a request, for an idempotency key: the digest of its bytes.
+struct Described<'a>(&'a Op);
+
+impl Serialize for Described<'_> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        keelq_engine::Digest::of(keelq_engine::codec::encode(self.0)).serialize(serializer)
+    }
+}
+
+fn has_held(thing: &Thing) -> bool {
+    matches!(thing, Thing::Queue(queue) if queue.counts.held > 0)
+}
+
+fn is_busy(error: Error) -> bool {
+    matches!(error, Error::Refused(problem) if problem.code == api::Code::QueueBusy)
+}
+
+/// Once part of a call has been applied, it is no longer true that the call was not.
+fn interrupted(problem: Problem) -> Problem {
+    match problem.code {
+        api::Code::Unavailable | api::Code::Overloaded => outcome_unknown(),
+        _ => problem,
+    }
+}

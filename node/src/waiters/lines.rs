@@ -1,0 +1,244 @@
+//! Who is blocked on what, and whose turn it is. A pure state machine: it only says whom to wake.
+//!
+//! Dequeuers of one queue and consumer stand in a line. When messages arrive, the turn goes down the
+//! line from its front. A waiter with the turn looks, submits a dequeue if there is something left for
+//! it, and passes the turn on without waiting for the log. So the first to come is the first in the
+//! log, and one message costs one command however many are waiting.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use keelq_api::Uuid;
+use keelq_engine::query::Watch;
+use keelq_engine::{Arrival, Digest, Place};
+
+/// Earlier waiters have lower tickets.
+pub type Ticket = u64;
+
+/// Why a waiter is to look again.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Cue {
+    /// It has just come, or something that concerns it has changed. It looks at everything, out of turn.
+    Check,
+    /// Nothing ahead of `from` is new to it. Others have asked for `claimed` of the ready messages.
+    Turn { from: Place, claimed: u64 },
+}
+
+/// Something other than a message that a waiter must hear of.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Topic {
+    Queue(String),
+    Txn(Uuid),
+    Key(Digest),
+}
+
+type LineKey = (String, Option<String>);
+
+#[derive(Default)]
+pub struct Lines {
+    waiters: HashMap<Ticket, Waiter>,
+    lines: HashMap<LineKey, Line>,
+    topics: BTreeSet<(Topic, Ticket)>,
+    last_ticket: Ticket,
+    /// Those who have a new cue. The caller empties this.
+    pub woken: Vec<Ticket>,
+}
+
+struct Waiter {
+    lines: Vec<LineKey>,
+    topics: Vec<Topic>,
+    must_check: bool,
+    /// How many messages its dequeue in flight may take.
+    claim: u64,
+}
+
+#[derive(Default)]
+struct Line {
+    /// Those who take any message, and have no dequeue in flight.
+    plain: BTreeSet<Ticket>,
+    picky: BTreeMap<Ticket, Picky>,
+    /// Browsers and listeners, who take nothing and need no turn.
+    onlookers: BTreeSet<Ticket>,
+    members: usize,
+    /// There may be something for a plain waiter.
+    is_open: bool,
+    claimed: u64,
+    turn: Option<Turn>,
+}
+
+struct Picky {
+    correlation: Option<Digest>,
+    /// The first place at which something has arrived that it has not seen.
+    unseen: Option<Place>,
+}
+
+struct Turn {
+    ticket: Ticket,
+    from: Place,
+    /// Its holder has been told.
+    is_taken: bool,
+    /// Something has changed since its holder began to look.
+    is_outdated: bool,
+}
+
+impl Lines {
+    /// Adds a waiter. A taker has one watch; an onlooker may have many.
+    pub fn join(&mut self, watches: &[Watch], takes: bool, key: Option<Digest>) -> Ticket {
+        self.last_ticket += 1;
+        let ticket = self.last_ticket;
+        let mut waiter =
+            Waiter { lines: Vec::new(), topics: Vec::from_iter(key.map(Topic::Key)), must_check: true, claim: 0 };
+        for watch in watches {
+            let key = (watch.queue.clone(), watch.consumer.clone());
+            let line = self.lines.entry(key.clone()).or_default();
+            match (takes, watch.is_picky) {
+                (false, _) => line.onlookers.extend([ticket]),
+                (true, false) => line.plain.extend([ticket]),
+                (true, true) => line.picky.extend([(ticket, Picky { correlation: watch.correlation, unseen: None })]),
+            }
+            line.members += 1;
+            waiter.lines.push(key);
+            waiter.topics.extend([Topic::Queue(watch.queue.clone())].into_iter().chain(watch.txn.map(Topic::Txn)));
+        }
+        self.topics.extend(waiter.topics.iter().map(|topic| (topic.clone(), ticket)));
+        self.waiters.insert(ticket, waiter);
+        ticket
+    }
+
+    pub fn leave(&mut self, ticket: Ticket) {
+        let Some(waiter) = self.waiters.remove(&ticket) else { return };
+        for topic in waiter.topics {
+            self.topics.remove(&(topic, ticket));
+        }
+        for key in waiter.lines {
+            let Some(line) = self.lines.get_mut(&key) else { continue };
+            line.plain.remove(&ticket);
+            line.picky.remove(&ticket);
+            line.onlookers.remove(&ticket);
+            line.turn.take_if(|turn| turn.ticket == ticket);
+            line.members -= 1;
+            line.give_back(waiter.claim);
+            line.advance(&mut self.woken);
+            if line.members == 0 {
+                self.lines.remove(&key);
+            }
+        }
+    }
+
+    /// What a waiter is to do now, if anything. After a turn it must `pass`, `claim` or `leave`.
+    pub fn cue(&mut self, ticket: Ticket) -> Option<Cue> {
+        let waiter = self.waiters.get_mut(&ticket)?;
+        if std::mem::take(&mut waiter.must_check) {
+            return Some(Cue::Check);
+        }
+        let line = self.lines.get_mut(waiter.lines.first()?)?;
+        let turn = line.turn.as_mut().filter(|turn| turn.ticket == ticket && !turn.is_taken)?;
+        (turn.is_taken, turn.is_outdated) = (true, false);
+        Some(Cue::Turn { from: turn.from.clone(), claimed: line.claimed })
+    }
+
+    /// A plain waiter has seen messages out of turn. They go to the front of the line.
+    pub fn saw_messages(&mut self, ticket: Ticket) {
+        self.in_line(ticket, |line, _| line.open());
+    }
+
+    /// Ends a turn that found nothing to claim.
+    pub fn pass(&mut self, ticket: Ticket) {
+        self.in_line(ticket, |line, _| {
+            let turn = line.turn.take_if(|turn| turn.ticket == ticket && turn.is_taken);
+            // What is not there for one plain waiter is not there for any.
+            if turn.is_some_and(|turn| !turn.is_outdated) && line.plain.contains(&ticket) {
+                line.is_open = false;
+            }
+        });
+    }
+
+    /// A waiter has submitted a dequeue for `count` of the ready messages. Its turn, if it has one, ends.
+    pub fn claim(&mut self, ticket: Ticket, count: u64) {
+        self.in_line(ticket, |line, waiter| {
+            line.turn.take_if(|turn| turn.ticket == ticket);
+            line.plain.remove(&ticket);
+            line.claimed += count;
+            waiter.claim += count;
+        });
+    }
+
+    /// A waiter's dequeue came back empty. It keeps its place.
+    pub fn came_back(&mut self, ticket: Ticket) {
+        self.in_line(ticket, |line, waiter| {
+            line.turn.take_if(|turn| turn.ticket == ticket);
+            if !line.picky.contains_key(&ticket) {
+                line.plain.insert(ticket);
+            }
+            line.give_back(std::mem::take(&mut waiter.claim));
+            waiter.must_check = true;
+        });
+    }
+
+    pub fn arrived(&mut self, arrival: &Arrival) {
+        for consumer in &arrival.consumers {
+            let Some(line) = self.lines.get_mut(&(arrival.queue.clone(), consumer.clone())) else { continue };
+            for picky in line.picky.values_mut() {
+                if picky.correlation.is_none_or(|wanted| arrival.correlations.contains(&wanted)) {
+                    picky.unseen = picky.unseen.take().into_iter().chain([arrival.from.clone()]).min();
+                }
+            }
+            line.open();
+            line.advance(&mut self.woken);
+            let onlookers = Vec::from_iter(line.onlookers.iter().copied());
+            onlookers.into_iter().for_each(|ticket| self.have_check(ticket));
+        }
+    }
+
+    pub fn changed(&mut self, topic: Topic) {
+        let concerned = self.topics.range((topic.clone(), 0)..=(topic, Ticket::MAX));
+        Vec::from_iter(concerned.map(|(_, ticket)| *ticket)).into_iter().for_each(|ticket| self.have_check(ticket));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.waiters.is_empty()
+    }
+
+    fn have_check(&mut self, ticket: Ticket) {
+        if let Some(waiter) = self.waiters.get_mut(&ticket).filter(|waiter| !waiter.must_check) {
+            waiter.must_check = true;
+            self.woken.push(ticket);
+        }
+    }
+
+    fn in_line(&mut self, ticket: Ticket, change: impl FnOnce(&mut Line, &mut Waiter)) {
+        if let Some(waiter) = self.waiters.get_mut(&ticket)
+            && let Some(line) = waiter.lines.first().and_then(|key| self.lines.get_mut(key))
+        {
+            change(line, waiter);
+            line.advance(&mut self.woken);
+        }
+    }
+}
+
+impl Line {
+    fn open(&mut self) {
+        self.is_open = true;
+        self.turn.iter_mut().for_each(|turn| turn.is_outdated = true);
+    }
+
+    /// Others may have stood back for messages that the claim did not take after all.
+    fn give_back(&mut self, claim: u64) {
+        if claim > 0 {
+            self.claimed -= claim;
+            self.open();
+        }
+    }
+
+    /// Gives the turn, if nobody has it, to the earliest waiter that may find something.
+    fn advance(&mut self, woken: &mut Vec<Ticket>) {
+        if self.turn.is_some() {
+            return;
+        }
+        let plain = self.plain.first().filter(|_| self.is_open);
+        let picky = self.picky.iter().find(|(_, picky)| picky.unseen.is_some()).map(|(ticket, _)| ticket);
+        let Some(&ticket) = plain.into_iter().chain(picky).min() else { return };
+        let from = self.picky.get_mut(&ticket).and_then(|picky| picky.unseen.take()).unwrap_or_default();
+        self.turn = Some(Turn { ticket, from, is_taken: false, is_outdated: false });
+        woken.push(ticket);
+    }
+}

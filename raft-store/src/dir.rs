@@ -1,0 +1,195 @@
+//! The data directory.
+//!
+//! ```text
+//! lock        held while a process uses the directory
+//! identity    the format version, the node's id and its cluster's
+//! log/        the Raft log, the vote, and a mark of what has been fsynced
+//! state-N/    the state, started from the snapshot at index N; the highest N counts
+//! scratch/    checkpoints on their way in or out; emptied at start
+//! damaged-N/  what a node set aside before it rebuilt itself
+//! ```
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use keelq_engine::Fault;
+use rustix::fs::FlockOperation;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::sealed::{self, failed};
+use crate::{Alarm, Log, Machine, NodeId};
+
+/// The version of all that is stored: the directory, rows, commands and backups.
+pub const FORMAT_VERSION: u32 = 1;
+
+const LOCK: &str = "lock";
+const IDENTITY: &str = "identity";
+const LOG: &str = "log";
+const STATE: &str = "state-";
+const SCRATCH: &str = "scratch";
+const DAMAGED: &str = "damaged-";
+
+/// Who a data directory belongs to.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub node: NodeId,
+    /// Absent until the node has formed a cluster or been invited to one.
+    pub cluster: Option<Uuid>,
+    /// It has been a voter, so if the cluster does not list it, it was removed.
+    pub was_voter: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    rest: T,
+}
+
+/// Why a data directory cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("the data directory {0} is in use by another keelq; stop that one, or choose another directory")]
+    InUse(PathBuf),
+    #[error(
+        "the data directory {0} has format version {1}, and this keelq reads up to {FORMAT_VERSION}; upgrade keelq"
+    )]
+    TooNew(PathBuf, u32),
+    #[error("cannot use the data directory {0}: {1}")]
+    Unusable(PathBuf, io::Error),
+    #[error(transparent)]
+    Fault(#[from] Fault),
+}
+
+/// A data directory that this process has to itself.
+#[derive(Debug)]
+pub struct DataDir {
+    root: PathBuf,
+    _lock: File,
+}
+
+impl DataDir {
+    /// Takes a directory, and makes it if it is missing.
+    pub fn lock(root: &Path) -> Result<Self, OpenError> {
+        let unusable = |error| OpenError::Unusable(root.to_owned(), error);
+        fs::create_dir_all(root).and_then(|()| sealed::sync_parent(root)).map_err(unusable)?;
+        let lock = File::create(root.join(LOCK)).map_err(unusable)?;
+        match rustix::fs::flock(&lock, FlockOperation::NonBlockingLockExclusive) {
+            Ok(()) => Ok(DataDir { root: root.to_owned(), _lock: lock }),
+            Err(rustix::io::Errno::WOULDBLOCK) => Err(OpenError::InUse(root.to_owned())),
+            Err(errno) => Err(unusable(errno.into())),
+        }
+    }
+
+    /// The directory itself.
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Opens the stores. In a blank directory it makes them, and a new node.
+    pub fn open(&self, alarm: &Alarm) -> Result<(Identity, Log, Machine), OpenError> {
+        let identity = self.identity()?;
+        if identity.is_none() && Log::has_voted(&self.log()) {
+            return Err(Fault::Damaged(format!("{} is missing", self.root.join(IDENTITY).display())).into());
+        }
+        self.empty_scratch()?;
+        let log = Log::open(&self.log(), identity.is_none(), alarm.clone())?;
+        let machine = Machine::open(&self.root, identity.is_none(), alarm.clone())?;
+        if machine.applied()? < log.purged() {
+            return Err(Fault::Damaged("the state is older than the start of the log".into()).into());
+        }
+        let identity = match identity {
+            Some(identity) => identity,
+            None => {
+                let identity = Identity { node: rand::random(), cluster: None, was_voter: false };
+                self.save_identity(&identity)?;
+                identity
+            }
+        };
+        Ok((identity, log, machine))
+    }
+
+    pub(crate) fn identity(&self) -> Result<Option<Identity>, OpenError> {
+        let path = self.root.join(IDENTITY);
+        match sealed::read::<Versioned<serde_json::Value>>(&path)? {
+            Some(Versioned { format, .. }) if format > FORMAT_VERSION => {
+                Err(OpenError::TooNew(self.root.clone(), format))
+            }
+            _ => Ok(sealed::read::<Versioned<Identity>>(&path)?.map(|versioned| versioned.rest)),
+        }
+    }
+
+    /// Replaces the identity, durably.
+    pub fn save_identity(&self, identity: &Identity) -> Result<(), Fault> {
+        sealed::write(&self.root.join(IDENTITY), &Versioned { format: FORMAT_VERSION, rest: identity })
+    }
+
+    /// Moves the node's files into a new `damaged-N`, which it returns, and leaves the directory blank.
+    pub fn set_aside(&self) -> Result<PathBuf, Fault> {
+        let last = numbered(&self.root, DAMAGED)?.last().map_or(0, |(number, _)| *number);
+        let aside = self.root.join(format!("{DAMAGED}{}", last + 1));
+        fs::create_dir(&aside).map_err(failed(&aside))?;
+        // Without its identity what is left counts as damaged, for as long as the log is still there.
+        let states = numbered(&self.root, STATE)?.into_iter().map(|(_, path)| path);
+        for path in [self.root.join(IDENTITY)].into_iter().chain(states).chain([self.log()]) {
+            if let Some(name) = path.file_name().filter(|_| path.exists()) {
+                fs::rename(&path, aside.join(name)).and_then(|()| sealed::sync_parent(&path)).map_err(failed(&path))?;
+            }
+        }
+        Ok(aside)
+    }
+
+    /// Whether a node here was ever damaged. Such a node knows that a cluster exists, and never forms one.
+    pub fn was_damaged(&self) -> Result<bool, Fault> {
+        Ok(!numbered(&self.root, DAMAGED)?.is_empty())
+    }
+
+    /// The bytes that are free on its file system, and that system's size.
+    pub fn space(&self) -> Result<(u64, u64), Fault> {
+        let stats = rustix::fs::statvfs(&self.root).map_err(|errno| failed(&self.root)(errno.into()))?;
+        Ok((stats.f_bavail * stats.f_frsize, stats.f_blocks * stats.f_frsize))
+    }
+
+    /// Whether it has anything of a node's, whole or not.
+    pub(crate) fn has_data(&self) -> Result<bool, Fault> {
+        Ok(self.root.join(IDENTITY).exists() || self.log().exists() || !states(&self.root)?.is_empty())
+    }
+
+    pub(crate) fn log(&self) -> PathBuf {
+        self.root.join(LOG)
+    }
+
+    pub(crate) fn empty_scratch(&self) -> Result<(), Fault> {
+        let scratch = scratch(&self.root);
+        if scratch.exists() {
+            fs::remove_dir_all(&scratch).map_err(failed(&scratch))?;
+        }
+        fs::create_dir(&scratch).map_err(failed(&scratch))
+    }
+}
+
+pub(crate) fn scratch(root: &Path) -> PathBuf {
+    root.join(SCRATCH)
+}
+
+pub(crate) fn state(root: &Path, index: u64) -> PathBuf {
+    root.join(format!("{STATE}{index}"))
+}
+
+/// The state directories, oldest first.
+pub(crate) fn states(root: &Path) -> Result<Vec<PathBuf>, Fault> {
+    Ok(numbered(root, STATE)?.into_iter().map(|(_, path)| path).collect())
+}
+
+fn numbered(root: &Path, prefix: &str) -> Result<Vec<(u64, PathBuf)>, Fault> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(root).map_err(failed(root))? {
+        let entry = entry.map_err(failed(root))?;
+        let number = entry.file_name().to_str().and_then(|name| name.strip_prefix(prefix)?.parse().ok());
+        found.extend(number.map(|number| (number, entry.path())));
+    }
+    found.sort();
+    Ok(found)
+}

@@ -1,0 +1,176 @@
+//! The log's files.
+//!
+//! RocksDB cannot tell a tail that a power cut tore from a record that was damaged later: it drops
+//! both, with all that follows. A voter that lost fsynced entries in that way would break its
+//! promises. So the vote is in a file of its own, and `synced` records how far the log has been
+//! fsynced. A log that ends before that mark is damaged.
+
+use std::fs::{self, File};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use keelq_engine::{Fault, codec};
+use parking_lot::Mutex;
+use rocksdb::{DB, ReadOptions, WriteBatch, WriteOptions};
+use serde::{Deserialize, Serialize};
+
+use crate::format::{StoredEntry, StoredLogId, StoredVote, weight};
+use crate::rocks::{self, fault};
+use crate::sealed::{self, failed};
+use crate::{Entry, LogId, Vote};
+
+const ENTRIES: &str = "entries";
+const PROMISES: &str = "promises";
+const SYNCED: &str = "synced";
+
+pub struct Disk {
+    dir: PathBuf,
+    /// Keyed by index, big-endian. Purged entries stay until their whole file can go.
+    entries: DB,
+    promises: Mutex<Promises>,
+    synced: Synced,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct Promises {
+    vote: Option<StoredVote>,
+    purged: Option<StoredLogId>,
+}
+
+/// What the log held when it was opened.
+pub struct Found {
+    pub vote: Option<Vote>,
+    pub purged: Option<LogId>,
+    pub last: Option<LogId>,
+}
+
+impl Disk {
+    pub fn open(dir: &Path, create: bool) -> Result<(Self, Found), Fault> {
+        if create {
+            fs::create_dir_all(dir).map_err(failed(dir))?;
+            sealed::write(&dir.join(PROMISES), &Promises::default())?;
+        }
+        let missing = || Fault::Damaged(format!("{} is missing", dir.join(PROMISES).display()));
+        let promises: Promises = sealed::read(&dir.join(PROMISES))?.ok_or_else(missing)?;
+        let (entries, synced) = (rocks::open_log(&dir.join(ENTRIES), create)?, Synced::open(dir.join(SYNCED))?);
+        sealed::sync_parent(&synced.path).map_err(failed(dir))?;
+        let disk = Disk { dir: dir.to_owned(), entries, promises: Mutex::new(promises), synced };
+        let purged = promises.purged.map(LogId::from);
+        let last =
+            disk.last_entry()?.filter(|last| purged.is_none_or(|purged| purged.index() < last.index())).or(purged);
+        let (end, synced) = (last.map_or(0, |last| last.index() + 1), disk.synced.read());
+        if end < synced {
+            return Err(Fault::Damaged(format!("the log has {end} entries, but {synced} were fsynced")));
+        }
+        Ok((disk, Found { vote: promises.vote.map(Vote::from), purged, last }))
+    }
+
+    /// Whether a log here has ever taken part in a cluster, or is too damaged to tell.
+    pub fn has_voted(dir: &Path) -> bool {
+        sealed::read::<Promises>(&dir.join(PROMISES)).map_or(true, |found| found.is_some_and(|it| it.vote.is_some()))
+    }
+
+    fn last_entry(&self) -> Result<Option<LogId>, Fault> {
+        let mut cursor = self.entries.raw_iterator();
+        cursor.seek_to_last();
+        cursor.status().map_err(fault)?;
+        cursor.value().map(|value| Ok(decode(value)?.log_id)).transpose()
+    }
+
+    /// The entries at the start of a range, up to the first that is missing, or past `bytes`.
+    pub fn read(&self, range: Range<u64>, bytes: usize) -> Result<Vec<Entry>, Fault> {
+        let mut options = ReadOptions::default();
+        options.fill_cache(false);
+        options.set_iterate_upper_bound(range.end.to_be_bytes());
+        let (mut cursor, mut entries, mut read) = (self.entries.raw_iterator_opt(options), Vec::new(), 0);
+        cursor.seek(range.start.to_be_bytes());
+        for index in range {
+            let Some((_, value)) = cursor.item().filter(|(key, _)| *key == index.to_be_bytes() && read < bytes) else {
+                break;
+            };
+            let entry = decode(value)?;
+            read += weight(&entry);
+            entries.push(entry);
+            cursor.next();
+        }
+        cursor.status().map_err(fault)?;
+        Ok(entries)
+    }
+
+    pub fn append(&self, entries: &[Entry]) -> Result<(), Fault> {
+        let Some(last) = entries.last() else { return Ok(()) };
+        let mut batch = WriteBatch::with_capacity_bytes(entries.iter().map(weight).sum());
+        for entry in entries {
+            batch.put(entry.log_id.index().to_be_bytes(), codec::encode(&StoredEntry::from(entry)));
+        }
+        self.write(batch)?;
+        self.synced.write(last.log_id.index() + 1)
+    }
+
+    pub fn truncate(&self, doomed: Range<u64>) -> Result<(), Fault> {
+        // The mark may lag the log, but must never be ahead of it.
+        self.synced.write(doomed.start)?;
+        self.synced.file.sync_data().map_err(failed(&self.synced.path))?;
+        let mut batch = WriteBatch::default();
+        batch.delete_range(doomed.start.to_be_bytes(), doomed.end.to_be_bytes());
+        self.write(batch)
+    }
+
+    fn write(&self, batch: WriteBatch) -> Result<(), Fault> {
+        let mut options = WriteOptions::default();
+        options.set_sync(true);
+        self.entries.write_opt(batch, &options).map_err(fault)
+    }
+
+    pub fn save_vote(&self, vote: Vote) -> Result<(), Fault> {
+        self.promise(|promises| promises.vote = Some(vote.into()))
+    }
+
+    pub fn purge(&self, upto: LogId) -> Result<(), Fault> {
+        self.promise(|promises| promises.purged = Some(upto.into()))?;
+        self.entries.delete_file_in_range(0u64.to_be_bytes(), upto.index().to_be_bytes()).map_err(fault)
+    }
+
+    fn promise(&self, change: impl FnOnce(&mut Promises)) -> Result<(), Fault> {
+        let mut promises = self.promises.lock();
+        change(&mut promises);
+        sealed::write(&self.dir.join(PROMISES), &*promises)
+    }
+
+    pub fn size(&self) -> u64 {
+        self.entries.property_int_value(rocksdb::properties::LIVE_SST_FILES_SIZE).ok().flatten().unwrap_or(0)
+    }
+}
+
+fn decode(value: &[u8]) -> Result<Entry, Fault> {
+    codec::decode::<StoredEntry>(value)?.into_entry()
+}
+
+/// How many entries have been fsynced. It is written after each fsync, but is not fsynced itself.
+struct Synced {
+    path: PathBuf,
+    file: File,
+}
+
+impl Synced {
+    fn open(path: PathBuf) -> Result<Self, Fault> {
+        let file = File::options().read(true).write(true).create(true).truncate(false).open(&path);
+        Ok(Synced { file: file.map_err(failed(&path))?, path })
+    }
+
+    /// A mark that is torn or missing promises nothing.
+    fn read(&self) -> u64 {
+        let (mut count, mut inverse) = ([0; 8], [0; 8]);
+        let read = self.file.read_exact_at(&mut count, 0).and_then(|()| self.file.read_exact_at(&mut inverse, 8));
+        Some(u64::from_be_bytes(count))
+            .filter(|count| read.is_ok() && !count == u64::from_be_bytes(inverse))
+            .unwrap_or(0)
+    }
+
+    fn write(&self, count: u64) -> Result<(), Fault> {
+        self.file
+            .write_all_at([count.to_be_bytes(), (!count).to_be_bytes()].as_flattened(), 0)
+            .map_err(failed(&self.path))
+    }
+}

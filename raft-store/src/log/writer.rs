@@ -1,0 +1,99 @@
+//! The thread that writes the log, in the order in which it is asked to.
+
+use std::io;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+
+use keelq_engine::Fault;
+use openraft::storage::IOFlushed;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::{Disk, TAIL_BYTES, Tail};
+use crate::{Alarm, Entry, Types};
+
+type Task = Box<dyn FnOnce(&Disk) -> Result<(), Fault> + Send>;
+
+pub enum Job {
+    Append(Vec<Entry>, IOFlushed<Types>),
+    Run(Task, Option<oneshot::Sender<()>>),
+}
+
+pub struct Writer {
+    jobs: Option<mpsc::Sender<Job>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Writer {
+    pub(super) fn start(disk: Arc<Disk>, tail: Arc<Mutex<Tail>>, alarm: Alarm) -> Result<Self, Fault> {
+        let (jobs, inbox) = mpsc::channel();
+        // After a failed fsync the kernel may call the same pages clean, so nothing is ever tried again.
+        let work = move || drop(work(&disk, &tail, &inbox).map_err(|fault| alarm.raise(fault)));
+        let thread = thread::Builder::new().name("log-writer".into()).spawn(work);
+        Ok(Writer { jobs: Some(jobs), thread: Some(thread.map_err(|error| Fault::Io(error.to_string()))?) })
+    }
+
+    pub fn send(&self, job: Job) -> io::Result<()> {
+        self.jobs.as_ref().and_then(|jobs| jobs.send(job).ok()).ok_or_else(stopped)
+    }
+
+    /// Runs a task after all earlier jobs, and waits for it.
+    pub async fn run(&self, task: impl FnOnce(&Disk) -> Result<(), Fault> + Send + 'static) -> io::Result<()> {
+        let (done, finished) = oneshot::channel();
+        self.send(Job::Run(Box::new(task), Some(done)))?;
+        finished.await.map_err(|_| stopped())
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.jobs = None;
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn work(disk: &Disk, tail: &Mutex<Tail>, inbox: &mpsc::Receiver<Job>) -> Result<(), Fault> {
+    let mut group = Group::default();
+    while let Ok(first) = inbox.recv() {
+        for job in [first].into_iter().chain(inbox.try_iter()) {
+            match job {
+                Job::Append(entries, flushed) => {
+                    group.entries.extend(entries);
+                    group.callbacks.push(flushed);
+                }
+                Job::Run(task, done) => {
+                    group.commit(disk, tail)?;
+                    task(disk)?;
+                    done.map(|done| done.send(()));
+                }
+            }
+        }
+        group.commit(disk, tail)?;
+    }
+    Ok(())
+}
+
+/// Appends that share one fsync.
+#[derive(Default)]
+struct Group {
+    entries: Vec<Entry>,
+    callbacks: Vec<IOFlushed<Types>>,
+}
+
+impl Group {
+    fn commit(&mut self, disk: &Disk, tail: &Mutex<Tail>) -> Result<(), Fault> {
+        let result = disk.append(&self.entries);
+        for flushed in self.callbacks.drain(..) {
+            flushed.io_completed(result.clone().map_err(io::Error::other));
+        }
+        if let Some(last) = self.entries.last().filter(|_| result.is_ok()) {
+            tail.lock().trim(last.log_id.index(), TAIL_BYTES);
+        }
+        self.entries.clear();
+        result
+    }
+}
+
+fn stopped() -> io::Error {
+    io::Error::other("the log's writer has stopped")
+}

@@ -1,0 +1,103 @@
+//! How the two RocksDB stores are opened, and what their errors mean.
+
+use std::fs;
+use std::path::Path;
+
+use keelq_engine::Fault;
+use rocksdb::{BlockBasedOptions, Cache, DB, DBCompressionType, DBRecoveryMode, ErrorKind, LogLevel, Options};
+
+const MIB: usize = 1 << 20;
+
+/// The log: keys only rise, values are large, and old files are deleted whole.
+pub fn open_log(path: &Path, create: bool) -> Result<DB, Fault> {
+    let mut options = shared(create, 2 * MIB, |table| table.set_block_size(64 << 10));
+    options.set_write_buffer_size(16 * MIB);
+    options.set_compression_type(DBCompressionType::None);
+    // Files do not overlap, so this only moves them out of level 0, where they could not be deleted.
+    options.set_level_zero_file_num_compaction_trigger(1);
+    // A torn tail must be dropped after a power cut. The log's `synced` mark tells that from damage further back.
+    options.set_wal_recovery_mode(DBRecoveryMode::PointInTime);
+    // Overwriting a file makes its fsync cheaper. It also avoids the loop that `check_manifest` describes.
+    options.set_recycle_log_file_num(2);
+    open(&options, path, create)
+}
+
+/// The state: small keys that are mostly deleted soon.
+pub fn open_state(path: &Path, create: bool) -> Result<DB, Fault> {
+    open(&state_options(create), path, create)
+}
+
+/// A checkpoint, to be read through once and left as it is.
+pub fn open_checkpoint(path: &Path) -> Result<DB, Fault> {
+    DB::open_for_read_only(&shared(false, MIB, |_| {}), path, false).map_err(fault)
+}
+
+fn state_options(create: bool) -> Options {
+    let mut options = shared(create, 64 * MIB, |table| table.set_bloom_filter(10.0, false));
+    options.set_write_buffer_size(32 * MIB);
+    options.set_memtable_whole_key_filtering(true);
+    options.set_memtable_prefix_bloom_ratio(0.02);
+    options.set_compression_type(DBCompressionType::Lz4);
+    // A queue leaves long runs of tombstones. This has the files with them compacted early.
+    options.add_compact_on_deletion_collector_factory(8_192, 4_096, 0.5);
+    options
+}
+
+fn shared(create: bool, cache_bytes: usize, adjust: impl FnOnce(&mut BlockBasedOptions)) -> Options {
+    let mut table = BlockBasedOptions::default();
+    table.set_block_cache(&Cache::new_lru_cache(cache_bytes));
+    // Or memory would grow with the backlog.
+    table.set_cache_index_and_filter_blocks(true);
+    table.set_pin_l0_filter_and_index_blocks_in_cache(true);
+    adjust(&mut table);
+    let mut options = Options::default();
+    options.set_block_based_table_factory(&table);
+    options.create_if_missing(create);
+    options.set_max_write_buffer_number(3);
+    options.set_max_open_files(512);
+    // Large files reach the disk little by little, so that no fsync of the log waits behind one.
+    options.set_bytes_per_sync(MIB as u64);
+    options.set_log_level(LogLevel::Warn);
+    options.set_keep_log_file_num(2);
+    options.set_max_log_file_size(MIB);
+    options.set_max_manifest_file_size(4 * MIB);
+    options.set_manifest_preallocation_size(64 << 10);
+    options
+}
+
+fn open(options: &Options, path: &Path, create: bool) -> Result<DB, Fault> {
+    check_manifest(path)?;
+    DB::open(options, path).map_err(|error| match error.kind() {
+        // How RocksDB reports files that are gone, or that a damaged file names wrongly.
+        ErrorKind::InvalidArgument | ErrorKind::NotFound | ErrorKind::NotSupported if !create => {
+            Fault::Damaged(error.into_string())
+        }
+        _ => fault(error),
+    })
+}
+
+/// RocksDB 11.8 loops for ever on a record whose type was damaged into one that only recycled files have.
+fn check_manifest(path: &Path) -> Result<(), Fault> {
+    const BLOCK: usize = 32 << 10;
+    const LAST_PLAIN_TYPE: u8 = 4;
+    // If it cannot even be read, RocksDB will say so.
+    let current = fs::read_to_string(path.join("CURRENT")).unwrap_or_default();
+    let manifest = path.join(current.trim_end());
+    for mut block in fs::read(&manifest).unwrap_or_default().chunks(BLOCK) {
+        while let Some((&[.., low, high, kind], rest)) = block.split_first_chunk::<7>() {
+            if kind > LAST_PLAIN_TYPE {
+                return Err(Fault::Damaged(format!("{} has a record of type {kind}", manifest.display())));
+            }
+            block = rest.get(u16::from_le_bytes([low, high]).into()..).unwrap_or_default();
+        }
+    }
+    Ok(())
+}
+
+pub fn fault(error: rocksdb::Error) -> Fault {
+    if error.kind() == ErrorKind::Corruption || error.as_ref().contains("No such file") {
+        Fault::Damaged(error.into_string())
+    } else {
+        Fault::Io(error.into_string())
+    }
+}

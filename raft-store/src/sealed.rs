@@ -1,0 +1,45 @@
+//! Small files that are replaced whole and carry a checksum: a line of JSON, then its CRC-32.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+
+use keelq_engine::Fault;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// Replaces a file, and returns once that would survive a power cut.
+pub fn write<T: Serialize>(path: &Path, value: &T) -> Result<(), Fault> {
+    let replace = || {
+        let (json, draft) = (serde_json::to_string(value)?, path.with_extension("new"));
+        let mut file = File::create(&draft)?;
+        file.write_all(format!("{json}\n{:08x}\n", crc32fast::hash(json.as_bytes())).as_bytes())?;
+        file.sync_all()?;
+        fs::rename(&draft, path)?;
+        sync_parent(path)
+    };
+    replace().map_err(failed(path))
+}
+
+pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Fault> {
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        read => read.map_err(failed(path))?,
+    };
+    let parse = || {
+        let (json, checksum) = str::from_utf8(&bytes).ok()?.split_once('\n')?;
+        let is_whole = checksum == format!("{:08x}\n", crc32fast::hash(json.as_bytes()));
+        serde_json::from_str(json).ok().filter(|_| is_whole)
+    };
+    parse().map(Some).ok_or_else(|| Fault::Damaged(format!("{} fails its checksum", path.display())))
+}
+
+/// Makes a file's creation, renaming or removal durable.
+pub fn sync_parent(path: &Path) -> io::Result<()> {
+    File::open(path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new(".")))?.sync_all()
+}
+
+/// Turns an IO error into a fault that names the file.
+pub fn failed(path: &Path) -> impl Fn(io::Error) -> Fault {
+    move |error| Fault::Io(format!("{}: {error}", path.display()))
+}

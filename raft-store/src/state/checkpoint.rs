@@ -1,0 +1,57 @@
+//! A copy of the state's files at one log index: what a snapshot or a backup is made of.
+
+use std::path::{Path, PathBuf};
+
+use keelq_engine::Fault;
+use rocksdb::{DB, ReadOptions};
+use tempfile::TempDir;
+
+use super::RAFT_KEYS;
+use crate::rocks::{self, fault};
+use crate::sealed::failed;
+use crate::{blocking, dir};
+
+/// A directory in the scratch space. It is deleted when this is dropped.
+#[derive(Debug)]
+pub struct Checkpoint(TempDir);
+
+impl Checkpoint {
+    /// A place for a checkpoint's files. It does not exist yet.
+    pub(crate) fn reserve(root: &Path) -> Result<Self, Fault> {
+        let scratch = dir::scratch(root);
+        TempDir::new_in(&scratch).map(Checkpoint).map_err(failed(&scratch))
+    }
+
+    /// Hard-links a store's files, after flushing it.
+    pub(super) fn of(db: &DB, root: &Path) -> Result<Self, Fault> {
+        let checkpoint = Self::reserve(root)?;
+        let maker = rocksdb::checkpoint::Checkpoint::new(db).map_err(fault)?;
+        db.flush().and_then(|()| maker.create_checkpoint(checkpoint.path())).map_err(fault)?;
+        Ok(checkpoint)
+    }
+
+    pub(crate) fn path(&self) -> PathBuf {
+        self.0.path().join("files")
+    }
+
+    /// A hash of the engine's rows, equal on equal replicas. Reading them all checks every checksum.
+    pub async fn hash(&self) -> Result<String, Fault> {
+        let path = self.path();
+        blocking(move || {
+            let mut options = ReadOptions::default();
+            options.fill_cache(false);
+            let (db, mut hasher) = (rocks::open_checkpoint(&path)?, blake3::Hasher::new());
+            let mut cursor = db.raw_iterator_opt(options);
+            cursor.seek_to_first();
+            while let Some((key, value)) = cursor.item() {
+                for part in [key, value].into_iter().filter(|_| key < RAFT_KEYS) {
+                    hasher.update(&(part.len() as u64).to_be_bytes()).update(part);
+                }
+                cursor.next();
+            }
+            cursor.status().map_err(fault)?;
+            Ok(hasher.finalize().to_string())
+        })
+        .await
+    }
+}

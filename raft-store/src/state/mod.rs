@@ -1,0 +1,258 @@
+//! openraft's state machine: the engine over a [`RocksStore`].
+
+mod checkpoint;
+mod gaps;
+mod store;
+
+use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::{fs, io};
+
+use futures_util::{Stream, TryStreamExt};
+use keelq_engine::store::{Key, Store};
+use keelq_engine::{Effects, Fault, Reply, Time, codec};
+use openraft::EntryPayload;
+use openraft::storage::{EntryResponder, RaftSnapshotBuilder, RaftStateMachine};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+pub use checkpoint::Checkpoint;
+pub use store::RocksStore;
+
+use crate::format::{StoredLogId, StoredMembership, weight};
+use crate::sealed::{self, failed};
+use crate::{Alarm, Entry, LogId, Membership, Proposal, Snapshot, SnapshotMeta, Types, blocking, dir};
+
+/// Raft's own rows come after all of the engine's.
+const RAFT_KEYS: &[u8] = b"\xff";
+const APPLIED: &[u8] = b"\xffapplied";
+const MEMBERSHIP: &[u8] = b"\xffmembership";
+
+/// The write buffer goes to RocksDB when it is larger than this.
+const BUFFER_BYTES: usize = 16 << 20;
+/// Committed entries are handed to the applying thread in runs of up to this size.
+const RUN_BYTES: usize = 256 << 10;
+
+/// What a node learns from each batch that it applies.
+#[derive(Debug)]
+pub struct Applied {
+    /// The leader's cluster time when it made the batch.
+    pub time: Time,
+    pub effects: Effects,
+    /// About how much log a restart would have to read for it.
+    pub bytes: usize,
+}
+
+/// A handle on the state machine. The store closes with the last one.
+#[derive(Clone)]
+pub struct Machine(Arc<Inner>);
+
+struct Inner {
+    root: PathBuf,
+    store: Arc<Mutex<RocksStore>>,
+    /// Keeps a snapshot from being installed while the old store is being flushed.
+    replacing: Mutex<()>,
+    listener: OnceLock<Box<dyn Fn(Applied) + Send + Sync>>,
+    marks: Mutex<HashMap<u64, oneshot::Sender<Checkpoint>>>,
+    alarm: Alarm,
+}
+
+impl Machine {
+    pub(crate) fn open(root: &Path, create: bool, alarm: Alarm) -> Result<Self, Fault> {
+        let mut states = dir::states(root)?;
+        let store = RocksStore::open(&states.pop().unwrap_or_else(|| dir::state(root, 0)), create)?;
+        for replaced in states {
+            fs::remove_dir_all(&replaced).map_err(failed(&replaced))?;
+        }
+        let (store, (replacing, listener, marks)) = (Arc::new(Mutex::new(store)), Default::default());
+        Ok(Machine(Arc::new(Inner { root: root.to_owned(), store, replacing, listener, marks, alarm })))
+    }
+
+    /// The store, for queries. It is locked for the whole of each log entry.
+    pub fn store(&self) -> Arc<Mutex<dyn Store>> {
+        self.0.store.clone()
+    }
+
+    /// Has `listener` called after each batch, on the applying thread. Only the first listener counts.
+    pub fn listen(&self, listener: impl Fn(Applied) + Send + Sync + 'static) {
+        self.0.listener.get_or_init(|| Box::new(listener));
+    }
+
+    /// Gets a checkpoint of the state as it is when [`Proposal::Mark`] with this number is applied.
+    pub fn expect_mark(&self, mark: u64) -> oneshot::Receiver<Checkpoint> {
+        let ((sender, receiver), mut marks) = (oneshot::channel(), self.0.marks.lock());
+        marks.retain(|_, waiting| !waiting.is_closed());
+        marks.insert(mark, sender);
+        receiver
+    }
+
+    /// The state's files as they are now, if anything has been applied.
+    pub async fn checkpoint(&self) -> io::Result<Option<Snapshot>> {
+        self.work(|inner| {
+            let mut store = inner.store.lock();
+            let meta = meta(&mut store)?;
+            meta.last_log_id.map(|_| Ok(Snapshot { meta, snapshot: inner.checkpoint(&mut store)? })).transpose()
+        })
+        .await
+    }
+
+    /// A place to receive another node's checkpoint in.
+    pub fn reserve_checkpoint(&self) -> Result<Checkpoint, Fault> {
+        Checkpoint::reserve(&self.0.root)
+    }
+
+    /// Makes all that has been applied durable, so that a restart has no log to apply again.
+    pub async fn flush(&self) -> io::Result<()> {
+        self.clone().build_snapshot().await.map(drop)
+    }
+
+    pub(crate) fn applied(&self) -> Result<Option<LogId>, Fault> {
+        Ok(meta(&mut self.0.store.lock())?.last_log_id)
+    }
+
+    /// Applies one entry here and now, blocking the thread.
+    pub fn apply_entry(&self, entry: &Entry) -> Result<Vec<Reply>, Fault> {
+        let mut store = self.0.store.lock();
+        let result = catch_unwind(AssertUnwindSafe(|| self.0.apply(&mut store, entry)));
+        let result = result.unwrap_or_else(|_| Err(Fault::Io(format!("applying entry {} panicked", entry.log_id))));
+        let (replies, applied) = result.inspect_err(|fault| store.poison(fault))?;
+        drop(store);
+        if let Some((listener, applied)) = self.0.listener.get().zip(applied) {
+            listener(applied);
+        }
+        Ok(replies)
+    }
+
+    async fn apply_run(&self, run: Vec<EntryResponder<Types>>) -> io::Result<()> {
+        let machine = self.clone();
+        self.work(move |_| {
+            for (entry, responder) in run {
+                let replies = machine.apply_entry(&entry)?;
+                if let Some(responder) = responder {
+                    responder.send(replies);
+                }
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    async fn work<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Inner) -> Result<T, Fault> + Send + 'static,
+    ) -> io::Result<T> {
+        let inner = self.0.clone();
+        blocking(move || work(&inner)).await.map_err(|fault| self.0.alarm.raise(fault))
+    }
+}
+
+impl Inner {
+    fn apply(&self, store: &mut RocksStore, entry: &Entry) -> Result<(Vec<Reply>, Option<Applied>), Fault> {
+        let (mut replies, mut applied) = (Vec::new(), None);
+        match &entry.payload {
+            EntryPayload::Normal(Proposal::Batch(batch)) => {
+                let mut effects = Effects::default();
+                replies = keelq_engine::apply(store, entry.log_id.committed_leader_id().term, batch, &mut effects)?;
+                applied = Some(Applied { time: batch.time, effects, bytes: weight(entry) });
+            }
+            EntryPayload::Membership(members) => {
+                let membership = Membership::new(Some(entry.log_id), members.clone());
+                store.put(Key::from_slice(MEMBERSHIP), codec::encode(&StoredMembership::from(&membership)));
+            }
+            EntryPayload::Normal(Proposal::Mark(_)) | EntryPayload::Blank => {}
+        }
+        store.put(Key::from_slice(APPLIED), codec::encode(&StoredLogId::from(entry.log_id)));
+        store.keep();
+        if let EntryPayload::Normal(Proposal::Mark(mark)) = &entry.payload
+            && let Some(waiting) = self.marks.lock().remove(mark)
+        {
+            waiting.send(self.checkpoint(store)?).ok();
+        }
+        if store.buffered_bytes() > BUFFER_BYTES {
+            store.write_back()?;
+        }
+        Ok((replies, applied))
+    }
+
+    fn checkpoint(&self, store: &mut RocksStore) -> Result<Checkpoint, Fault> {
+        store.write_back()?;
+        Checkpoint::of(store.db(), &self.root)
+    }
+
+    /// The rename is the moment of installing: from then on, a restart opens the new state.
+    fn install(&self, checkpoint: &Checkpoint, index: u64) -> Result<(), Fault> {
+        let (replaced, path) = (dir::states(&self.root)?, dir::state(&self.root, index + 1));
+        fs::rename(checkpoint.path(), &path).and_then(|()| sealed::sync_parent(&path)).map_err(failed(&path))?;
+        let new = RocksStore::open(&path, false)?;
+        let _replacing = self.replacing.lock();
+        *self.store.lock() = new;
+        replaced.iter().try_for_each(|old| fs::remove_dir_all(old).map_err(failed(old)))
+    }
+}
+
+fn meta(store: &mut RocksStore) -> Result<SnapshotMeta, Fault> {
+    let applied = store.get(APPLIED)?.map(|bytes| codec::decode::<StoredLogId>(&bytes)).transpose()?;
+    let members = store.get(MEMBERSHIP)?.map(|bytes| codec::decode::<StoredMembership>(&bytes)).transpose()?;
+    Ok(SnapshotMeta { last_log_id: applied.map(LogId::from), last_membership: members.unwrap_or_default().try_into()? })
+}
+
+impl RaftStateMachine<Types> for Machine {
+    type SnapshotData = Checkpoint;
+    type SnapshotBuilder = Machine;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, Membership)> {
+        let meta = self.work(|inner| meta(&mut inner.store.lock())).await?;
+        Ok((meta.last_log_id, meta.last_membership))
+    }
+
+    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+    {
+        let (mut run, mut bytes) = (Vec::new(), 0);
+        while let Some(next) = entries.try_next().await? {
+            if bytes >= RUN_BYTES {
+                self.apply_run(std::mem::take(&mut run)).await?;
+                bytes = 0;
+            }
+            bytes += weight(&next.0);
+            run.push(next);
+        }
+        self.apply_run(run).await
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Machine {
+        self.clone()
+    }
+
+    async fn install_snapshot(&mut self, meta: &SnapshotMeta, checkpoint: Checkpoint) -> io::Result<()> {
+        let index = meta.last_log_id.map_or(0, |id| id.index());
+        self.work(move |inner| inner.install(&checkpoint, index)).await
+    }
+
+    /// Made on demand, so it is never older than the start of the log, and pins no files in between.
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
+        self.checkpoint().await
+    }
+}
+
+impl RaftSnapshotBuilder<Types> for Machine {
+    type SnapshotData = Checkpoint;
+
+    /// openraft keeps only the meta of this and drops the checkpoint, so the flush is what counts.
+    async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
+        self.work(|inner| {
+            let _unreplaced = inner.replacing.lock();
+            let (meta, db) = {
+                let mut store = inner.store.lock();
+                store.write_back()?;
+                (meta(&mut store)?, store.db().clone())
+            };
+            // Apply goes on meanwhile, so the files may be newer than the meta, but never older.
+            Ok(Snapshot { meta, snapshot: Checkpoint::of(&db, &inner.root)? })
+        })
+        .await
+    }
+}

@@ -1,0 +1,92 @@
+//! The write buffer and the gaps change cost and never results.
+
+use bytes::Bytes;
+use keelq_engine::store::{Key, MemoryStore, Store};
+use rand::prelude::*;
+use rocksdb::perf::{PerfContext, PerfMetric, PerfStatsLevel, set_perf_stats};
+use tempfile::TempDir;
+
+use crate::RocksStore;
+
+#[test]
+fn the_store_behaves_as_a_map_does() {
+    let first: u64 = std::env::var("SEED").map_or_else(|_| rand::random::<u32>().into(), |seed| seed.parse().unwrap());
+    for seed in first..first + 20 {
+        println!("SEED={seed}");
+        compare_with_map(&mut StdRng::seed_from_u64(seed));
+    }
+}
+
+fn compare_with_map(rng: &mut StdRng) {
+    let dir = TempDir::new().unwrap();
+    let (mut rocks, mut map) = (RocksStore::open(dir.path(), true).unwrap(), MemoryStore::default());
+    // Families below `floor` have been cleared, and are read but never written again.
+    let mut floor = 0;
+    for step in 0..4_000u32 {
+        let mut key = |lowest: u8| -> Key {
+            let family = rng.random_range(lowest..floor + 2);
+            [family].into_iter().chain((0..rng.random_range(0..4)).map(|_| rng.random_range(0..4))).collect()
+        };
+        let (written, a, b) = (key(floor), key(floor.saturating_sub(1)), key(floor));
+        let (value, limit) = (Bytes::from(step.to_string()), rng.random_range(0..12));
+        assert_eq!(rocks.get(&a).unwrap(), map.get(&a).unwrap(), "step {step}");
+        assert_eq!(rocks.scan(&a..&b, limit).unwrap(), map.scan(&a..&b, limit).unwrap(), "step {step}");
+        let (is_new, roll) = (map.get(&written).unwrap().is_none(), rng.random_range(0..1_000));
+        for store in [&mut rocks as &mut dyn Store, &mut map] {
+            match roll {
+                0..250 if is_new => store.insert(written.clone(), value.clone()),
+                0..350 => store.put(written.clone(), value.clone()),
+                350..800 => store.delete(written.clone()),
+                800..860 => store.undo(),
+                999 => store.clear(&[floor]..&[floor + 1]),
+                _ => store.keep(),
+            }
+        }
+        floor += u8::from(roll == 999);
+        if (970..999).contains(&roll) {
+            rocks.write_back().unwrap();
+        }
+    }
+    rocks.write_back().unwrap();
+    assert_eq!(rocks.scan(&[]..&[255], usize::MAX).unwrap(), map.scan(&[]..&[255], usize::MAX).unwrap());
+}
+
+#[test]
+fn no_scan_walks_over_the_same_tombstones_twice() {
+    let dir = TempDir::new().unwrap();
+    let mut store = RocksStore::open(dir.path(), true).unwrap();
+    let key = |priority: u8, number: u32| -> Key { [1, priority].into_iter().chain(number.to_be_bytes()).collect() };
+    let take_head = |store: &mut RocksStore| {
+        let head = store.scan(&[1]..&[2], 1).unwrap().pop();
+        head.map(|(key, _)| store.delete(key)).is_some()
+    };
+    (0..20_000).for_each(|number| store.insert(key(5, number), Bytes::new()));
+    store.write_back().unwrap();
+
+    set_perf_stats(PerfStatsLevel::EnableCount);
+    let mut perf = PerfContext::default();
+    perf.reset();
+    for round in 0..300 {
+        // An urgent message lands ahead of the tombstones, and an ordinary one behind them.
+        store.insert(key(0, round), Bytes::new());
+        store.insert(key(5, 20_000 + round), Bytes::new());
+        store.write_back().unwrap();
+        for _ in 0..100 {
+            take_head(&mut store);
+        }
+    }
+    assert!(!take_head(&mut store));
+    let skipped = perf.metric(PerfMetric::InternalDeleteSkippedCount);
+    assert!(skipped <= 20_600, "walked over {skipped} tombstones, of 20,600");
+}
+
+#[test]
+fn a_row_that_is_soon_deleted_never_reaches_rocksdb() {
+    let dir = TempDir::new().unwrap();
+    let mut store = RocksStore::open(dir.path(), true).unwrap();
+    store.insert(Key::from_slice(b"a"), Bytes::from("value"));
+    store.keep();
+    assert!(store.buffered_bytes() > 0);
+    store.delete(Key::from_slice(b"a"));
+    assert_eq!(store.buffered_bytes(), 0);
+}

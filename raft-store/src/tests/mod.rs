@@ -1,0 +1,23 @@
+mod buffer;
+mod files;
+
+use openraft::StorageError;
+use openraft::testing::log::{StoreBuilder, Suite};
+use tempfile::TempDir;
+
+use crate::{Alarm, DataDir, Log, Machine, Types};
+
+struct Builder;
+
+impl StoreBuilder<Types, Log, Machine, TempDir> for Builder {
+    async fn build(&self) -> Result<(TempDir, Log, Machine), StorageError<Types>> {
+        let root = TempDir::new().unwrap();
+        let (_, log, machine) = DataDir::lock(root.path()).unwrap().open(&Alarm::default()).unwrap();
+        Ok((root, log, machine))
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn openraft_storage_suite() {
+    Suite::test_all(Builder).await.unwrap();
+}
