@@ -112,13 +112,14 @@ fn dequeue(dice: &mut Dice, ledger: &Ledger, txn: Option<Uuid>) -> Call {
     };
     let txn = txn.filter(|_| dice.percent(if is_grouped { 90 } else { 40 }));
     let mode = dice.maybe(30, if txn.is_some() { &["locked", "locked", "browse"] } else { &["browse"] });
+    let navigations: &[_] = if is_grouped { &["first_message", "next_transaction"] } else { &["first_message"] };
     let mut body = json!({
         "consumer": consumer,
         "txn": txn,
         "mode": mode,
         "max": dice.pick(&[1, 1, 2, 6]),
         "per_key": dice.pick(&[1, 3]),
-        "navigation": dice.maybe(30, if is_grouped { &["first_message", "next_transaction"] } else { &["first_message"] }),
+        "navigation": dice.maybe(30, navigations),
         "cursor": dice.recent(2, &ledger.cursors).filter(|_| mode.is_some() && dice.percent(40)),
     });
     if mode.is_none() && dice.percent(15) {
