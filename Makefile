@@ -1,0 +1,28 @@
+# Each target installs what is missing first; see deploy/setup.sh.
+
+.PHONY: demo dev test lint build release setup
+
+demo: build ## An order pipeline on three nodes, whose leader is killed half-way
+	target/debug/keelq-demo
+
+dev: build ## Three nodes on ports 7420 to 7422, until Ctrl-C
+	target/debug/keelq dev
+
+# Each cluster test runs several processes, and too many at once would starve them.
+test: build ## Every test
+	cargo test --workspace --locked -- --test-threads=$${TEST_THREADS:-2}
+
+lint: setup ## The formatter and the linters
+	@deploy/setup.sh --linters
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	shellcheck deploy/setup.sh .ci/run
+
+build: setup
+	cargo build --workspace --bins --examples --locked
+
+release: setup ## An optimized target/release/keelq
+	cargo build --workspace --bins --release --locked
+
+setup:
+	@deploy/setup.sh

@@ -1,0 +1,86 @@
+//! `keelq cluster` and `keelq time-manager`.
+
+use anyhow::{Result, ensure};
+use clap::Subcommand;
+use keelq_client::api::{Cluster, Member, MemberHash, Verified};
+
+use crate::context::Context;
+use crate::output::{columns, or_dash};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show the members and the leader
+    Status,
+    /// Check that every member has the same state
+    Verify,
+    /// Have another member lead
+    TransferLeader {
+        /// Its name [default: the one that is furthest along]
+        #[arg(long, value_name = "NAME")]
+        to: Option<String>,
+    },
+    /// Remove a member, whose process then exits
+    Remove { name: String },
+}
+
+#[derive(Subcommand)]
+pub enum TimeManager {
+    /// Say whether it is running
+    Status,
+    /// Start it; it catches up on all that fell due
+    Start,
+    /// Stop it; leases and transactions still lapse
+    Stop,
+}
+
+pub async fn run(command: Command, context: &Context) -> Result<()> {
+    let (client, output) = (context.client().await?, context.output);
+    match command {
+        Command::Status => output.print(&client.cluster().await?, status),
+        Command::TransferLeader { to } => output.print(&client.transfer_leader(to.as_deref()).await?, status),
+        Command::Remove { name } => output.print(&client.remove_member(&name).await?, status),
+        Command::Verify => {
+            let verified = client.verify().await?;
+            output.print(&verified, hashes)?;
+            ensure!(verified.consistent, "not every member gave the same hash");
+            Ok(())
+        }
+    }
+}
+
+pub async fn time_manager(command: TimeManager, context: &Context) -> Result<()> {
+    let client = context.client().await?;
+    let state = match command {
+        TimeManager::Status => client.time_manager().await?,
+        TimeManager::Start => context.keyed(client.set_time_manager(true)).await?,
+        TimeManager::Stop => context.keyed(client.set_time_manager(false)).await?,
+    };
+    context.output.print(&state, |state| if state.running { "running\n" } else { "stopped\n" }.into())
+}
+
+fn status(cluster: &Cluster) -> String {
+    let row = |member: &Member| {
+        let (contact, version) = (member.last_contact.map(|time| format!("{time}s")), member.version.as_ref());
+        [
+            member.name.clone(),
+            member.url.clone(),
+            member.role.to_string(),
+            or_dash(member.lag),
+            or_dash(contact),
+            or_dash(version),
+        ]
+    };
+    let leader = cluster.leader.as_ref().map_or("no leader".into(), |name| format!("led by {name}"));
+    let members = columns(["NAME", "URL", "ROLE", "LAG", "CONTACT", "VERSION"], cluster.members.iter().map(row));
+    format!("cluster {}, {leader}\n{members}", or_dash(cluster.id))
+}
+
+fn hashes(verified: &Verified) -> String {
+    let row = |member: &MemberHash| [member.name.clone(), or_dash(member.hash.as_ref().or(member.error.as_ref()))];
+    let verdict = if verified.consistent { "consistent" } else { "NOT consistent" };
+    format!(
+        "{verdict} at log index {}\n{}",
+        verified.index,
+        columns(["NAME", "HASH"], verified.members.iter().map(row))
+    )
+}

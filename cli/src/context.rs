@@ -1,0 +1,109 @@
+//! What every client command has: a cluster to call, and a way to print.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Args;
+use keelq_client::api::{Seconds, Uuid};
+use keelq_client::{Call, Change, Client, ClientOptions};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::output::Format;
+
+#[derive(Args)]
+#[command(next_help_heading = "Client options")]
+pub struct Connection {
+    /// Any of the cluster's nodes, separated by commas
+    #[arg(long, global = true, env = "KEELQ_URL", value_delimiter = ',', default_value = "http://127.0.0.1:7420")]
+    url: Vec<String>,
+    /// Makes a write safe to run again, for five minutes
+    #[arg(long, global = true, value_name = "KEY")]
+    idempotency_key: Option<String>,
+    /// How long to keep trying while the cluster has no leader
+    #[arg(long, global = true, env = "KEELQ_PATIENCE", value_name = "DURATION", default_value = "10s")]
+    patience: Seconds,
+    /// How to print the reply
+    #[arg(short, long, global = true, value_enum, default_value = "text")]
+    output: Format,
+}
+
+pub struct Context {
+    urls: Vec<String>,
+    patience: Duration,
+    pub key: Option<String>,
+    pub output: Format,
+}
+
+/// How a create, an alter or a drop stands to a transaction.
+#[derive(Args)]
+pub struct InTxn {
+    /// Commit this transaction together with the change
+    #[arg(long)]
+    txn: Option<Uuid>,
+    /// With false, stage the change in the transaction instead
+    #[arg(long, requires = "txn", value_name = "BOOL")]
+    auto_commit: Option<bool>,
+}
+
+impl Context {
+    pub fn new(Connection { url, idempotency_key, patience, output }: Connection) -> Self {
+        Context { urls: url, patience: patience.0, key: idempotency_key, output }
+    }
+
+    pub async fn client(&self) -> Result<Client> {
+        Ok(Client::new(&self.urls, ClientOptions::default().patience(self.patience))?.connected().await?)
+    }
+
+    /// The call, under the user's idempotency key if there is one.
+    pub fn keyed<'t, B, W, R>(&self, call: Call<'t, B, W, R>) -> Call<'t, B, W, R> {
+        self.key.iter().fold(call, Call::key)
+    }
+
+    /// Makes a change and prints its reply with `text`, unless it was only staged.
+    pub async fn change<B, R>(
+        &self,
+        client: &Client,
+        in_txn: InTxn,
+        change: Change<'static, B, R>,
+        text: impl FnOnce(&R) -> String,
+    ) -> Result<()>
+    where
+        B: Serialize + Send + 'static,
+        R: Serialize + DeserializeOwned + Send + 'static,
+    {
+        let txn = in_txn.txn.map(|id| client.transaction(id));
+        let change = self.key.iter().fold(change, Change::key);
+        match (&txn, in_txn.auto_commit) {
+            (Some(txn), Some(false)) => {
+                self.output.print(&change.staged_in(txn).await?, |staged| format!("staged in {}\n", staged.txn))
+            }
+            (Some(txn), _) => self.output.print(&change.committing(txn).await?, text),
+            (None, _) => self.output.print(&change.await?, text),
+        }
+    }
+}
+
+impl InTxn {
+    /// For a change that cannot be staged.
+    pub fn committing(txn: Option<Uuid>) -> Self {
+        InTxn { txn, auto_commit: None }
+    }
+}
+
+/// A setting that `none` clears.
+#[derive(Clone)]
+pub struct OrNone<T>(pub Option<T>);
+
+impl<T: std::str::FromStr> std::str::FromStr for OrNone<T> {
+    type Err = T::Err;
+
+    fn from_str(text: &str) -> Result<Self, T::Err> {
+        if text == "none" { Ok(OrNone(None)) } else { text.parse().map(|value| OrNone(Some(value))) }
+    }
+}
+
+/// Reads `NAME=VALUE`.
+pub fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("write it as NAME=VALUE")
+}

@@ -1,0 +1,159 @@
+//! `keelq dequeue`, `browse` and `listen`.
+
+use anyhow::Result;
+use keelq_client::Client;
+use keelq_client::api::*;
+
+use crate::Exit;
+use crate::context::Context;
+use crate::output::{self, Format, note};
+
+/// What a dequeue and a browse have in common.
+#[derive(clap::Args)]
+pub struct Search {
+    queue: String,
+    /// Whose messages, on a queue with several consumers
+    #[arg(long)]
+    consumer: Option<String>,
+    /// The most messages [default: 1; for browse, 100]
+    #[arg(long)]
+    max: Option<usize>,
+    /// How long to wait for one, or forever [default: forever; for browse, 0]
+    #[arg(long, value_name = "DURATION")]
+    wait: Option<Wait>,
+    /// Only this message
+    #[arg(long, group = "choice", value_name = "ID")]
+    msgid: Option<Uuid>,
+    /// Only messages with this correlation
+    #[arg(long, group = "choice")]
+    correlation: Option<String>,
+    /// Only messages whose correlation matches a pattern with % and _
+    #[arg(long, group = "choice", value_name = "PATTERN")]
+    correlation_like: Option<String>,
+    /// Only messages that meet it, such as "priority < 3 AND headers.region = 'eu'"
+    #[arg(long, group = "choice")]
+    condition: Option<String>,
+    /// next_message, first_message or next_transaction
+    #[arg(long)]
+    navigation: Option<Navigation>,
+    /// Where an earlier browse or lock ended
+    #[arg(long)]
+    cursor: Option<String>,
+    /// Within this transaction
+    #[arg(long)]
+    txn: Option<Uuid>,
+    /// With false, leave the payloads out
+    #[arg(long, value_name = "BOOL")]
+    with_payload: Option<bool>,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  keelq dequeue jobs --wait 10s
+  keelq dequeue events --consumer billing --max 100 -o json")]
+pub struct Args {
+    #[command(flatten)]
+    search: Search,
+    /// Keep the messages leased for this long, to be settled by their receipts
+    #[arg(long, value_name = "DURATION")]
+    lease: Option<Seconds>,
+    /// remove, browse, or locked with --txn
+    #[arg(long)]
+    mode: Option<Mode>,
+    /// on_commit, or immediate to consume before printing
+    #[arg(long)]
+    visibility: Option<Visibility>,
+    /// The most messages of one ordering key [default: 1]
+    #[arg(long, value_name = "COUNT")]
+    per_key: Option<usize>,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  keelq listen jobs events:billing --wait 1m")]
+pub struct Listen {
+    /// Each is QUEUE or QUEUE:CONSUMER
+    #[arg(required = true)]
+    targets: Vec<String>,
+    /// How long to wait, or forever
+    #[arg(long, value_name = "DURATION", default_value = "forever")]
+    wait: Wait,
+}
+
+impl Search {
+    fn into_request(self) -> (String, Dequeue) {
+        let Search { queue, consumer, max, wait, msgid, correlation, correlation_like, condition, .. } = self;
+        let Search { navigation, cursor, txn, with_payload, .. } = self;
+        let request =
+            Dequeue { consumer, max, wait, msgid, correlation, correlation_like, condition, ..Default::default() };
+        (queue, Dequeue { navigation, cursor, txn, with_payload, ..request })
+    }
+}
+
+pub async fn run(Args { search, lease, mode, visibility, per_key }: Args, context: &Context) -> Result<()> {
+    let (queue, request) = search.into_request();
+    fetch(queue, Dequeue { lease, mode, visibility, per_key, ..request }, context).await
+}
+
+pub async fn browse(search: Search, context: &Context) -> Result<()> {
+    let (queue, request) = search.into_request();
+    let (max, wait) = (request.max.or(Some(limits::DEFAULT_PAGE)), request.wait.or(Some(Wait::ZERO)));
+    fetch(queue, Dequeue { mode: Some(Mode::Browse), max, wait, ..request }, context).await
+}
+
+async fn fetch(queue: String, request: Dequeue, context: &Context) -> Result<()> {
+    let (client, keeps_lease) = (context.client().await?, request.lease.is_some());
+    let call = context.key.iter().fold(client.queue(queue).dequeue_with(request), |call, key| call.key(key));
+    let reply = call.await?;
+    let (printed, result) = print(&reply, context.output);
+    if keeps_lease && context.output == Format::Text {
+        receipts(&reply.messages).iter().for_each(|receipt| note(format_args!("receipt: {receipt}")));
+    }
+    let (seen, unseen) = reply.messages.split_at(printed);
+    settle(&client, if keeps_lease { &[] } else { seen }, unseen).await?;
+    result?;
+    if reply.messages.is_empty() { Err(Exit::NoMessage.into()) } else { Ok(()) }
+}
+
+/// How many messages were written, and what stopped it if that was not all.
+fn print(reply: &Dequeued, format: Format) -> (usize, Result<()>) {
+    if format == Format::Json {
+        let result = format.print(reply, |_| String::new());
+        return (if result.is_ok() { reply.messages.len() } else { 0 }, result);
+    }
+    for (index, message) in reply.messages.iter().enumerate() {
+        if let Err(error) = output::write(&[&message.bytes(), &b"\n"[..]].concat()) {
+            return (index, Err(error));
+        }
+    }
+    (reply.messages.len(), Ok(()))
+}
+
+/// Acks what was written, and gives back what was not.
+async fn settle(client: &Client, seen: &[Delivery], unseen: &[Delivery]) -> Result<()> {
+    let (seen, unseen) = (receipts(seen), receipts(unseen));
+    if !seen.is_empty() && !client.ack(seen).await?.stale.is_empty() {
+        note("a lease ran out before its message was written, so that message will be delivered again");
+    }
+    if !unseen.is_empty() {
+        client.nack(unseen).action(NackAction::Release).await?;
+    }
+    Ok(())
+}
+
+fn receipts(messages: &[Delivery]) -> Vec<&String> {
+    messages.iter().filter_map(|message| message.receipt.as_ref()).collect()
+}
+
+pub async fn listen(Listen { targets, wait }: Listen, context: &Context) -> Result<()> {
+    let target = |text: &String| match text.split_once(':') {
+        Some((queue, consumer)) => Target { queue: queue.into(), consumer: Some(consumer.into()) },
+        None => Target { queue: text.clone(), consumer: None },
+    };
+    let heard = Heard { ready: context.client().await?.listen(targets.iter().map(target), wait).await? };
+    let line = |Target { queue, consumer }: &Target| {
+        consumer.iter().fold(queue.clone(), |queue, name| queue + ":" + name) + "\n"
+    };
+    context.output.print(&heard, |heard| heard.ready.iter().map(line).collect())?;
+    if heard.ready.is_empty() { Err(Exit::NoMessage.into()) } else { Ok(()) }
+}

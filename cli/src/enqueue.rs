@@ -1,0 +1,248 @@
+//! `keelq enqueue`.
+
+use std::path::{Path, PathBuf};
+use std::pin::Pin;
+
+use anyhow::{Context as _, Result, anyhow, ensure};
+use keelq_client::api::*;
+use keelq_client::{Client, Error};
+use serde_json::value::RawValue;
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use crate::Exit;
+use crate::context::{Context, pair};
+use crate::lines::{self, Lines};
+use crate::output::{Format, note};
+
+const BATCH_MESSAGES: usize = 1_000;
+const BATCH_BYTES: usize = 1 << 20;
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("source").required(true), after_help = "\
+Examples:
+  keelq enqueue jobs hello
+  keelq enqueue jobs --json '{\"order\": 17}' --priority 0 --delay 5m
+  keelq enqueue jobs --lines orders.txt")]
+pub struct Args {
+    queue: String,
+    /// The message's text, or - for standard input
+    #[arg(group = "source")]
+    payload: Option<String>,
+    /// Send a file's bytes as one message (- is standard input)
+    #[arg(long, group = "source", value_name = "FILE")]
+    file: Option<PathBuf>,
+    /// Send each line of a file as a message; blank lines are skipped (- is standard input)
+    #[arg(long, group = "source", value_name = "FILE", conflicts_with = "dedup_id")]
+    lines: Option<PathBuf>,
+    /// Send it as a JSON value; a json table needs no flag
+    #[arg(long)]
+    json: bool,
+    /// Make it part of this transaction
+    #[arg(long)]
+    txn: Option<Uuid>,
+    /// on_commit, or immediate to commit it even within a transaction
+    #[arg(long)]
+    visibility: Option<Visibility>,
+    #[command(flatten)]
+    properties: Properties,
+}
+
+#[derive(clap::Args)]
+struct Properties {
+    /// Smaller goes first [default: 1]
+    #[arg(long, allow_negative_numbers = true)]
+    priority: Option<i32>,
+    /// How long before it can be dequeued
+    #[arg(long, value_name = "DURATION")]
+    delay: Option<Seconds>,
+    /// How long after its delay it goes to the exception queue
+    #[arg(long, value_name = "DURATION")]
+    expiration: Option<Seconds>,
+    /// A label to dequeue it by
+    #[arg(long)]
+    correlation: Option<String>,
+    /// Send it to these consumers, not to the subscribers; separated by commas
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    recipients: Vec<String>,
+    /// Where it goes if it fails or expires
+    #[arg(long, value_name = "QUEUE")]
+    exception_queue: Option<String>,
+    /// Repeat it for several; a number, true and false are sent as such, unless in double quotes
+    #[arg(long, alias = "header", value_name = "NAME=VALUE", value_parser = pair)]
+    headers: Vec<(String, String)>,
+    #[arg(long)]
+    content_type: Option<String>,
+    /// The queue to answer on
+    #[arg(long, value_name = "QUEUE")]
+    reply_to: Option<String>,
+    /// Messages with one key go in order, to one holder at a time
+    #[arg(long, value_name = "KEY")]
+    ordering_key: Option<String>,
+    /// A second message with this id is not stored
+    #[arg(long, value_name = "ID")]
+    dedup_id: Option<String>,
+    /// top, or before with --relative-msgid
+    #[arg(long, value_name = "WHERE")]
+    sequence_deviation: Option<Deviation>,
+    #[arg(long, value_name = "ID")]
+    relative_msgid: Option<Uuid>,
+}
+
+impl From<Properties> for Message {
+    fn from(given: Properties) -> Self {
+        let mut message = given.recipients.into_iter().fold(Message::default(), Message::recipient);
+        for (name, text) in given.headers {
+            message.headers.insert(name, serde_json::from_str(&text).unwrap_or(HeaderValue::Text(text)));
+        }
+        (message.priority, message.delay, message.expiration) = (given.priority, given.delay, given.expiration);
+        (message.correlation, message.exception_queue) = (given.correlation, given.exception_queue);
+        (message.content_type, message.reply_to) = (given.content_type, given.reply_to);
+        (message.ordering_key, message.dedup_id) = (given.ordering_key, given.dedup_id);
+        (message.sequence_deviation, message.relative_msgid) = (given.sequence_deviation, given.relative_msgid);
+        message
+    }
+}
+
+/// All that the messages of one command have in common.
+struct Sender<'a> {
+    context: &'a Context,
+    client: Client,
+    queue: String,
+    txn: Option<Uuid>,
+    is_immediate: bool,
+    is_json: bool,
+    template: Message,
+}
+
+pub async fn run(args: Args, context: &Context) -> Result<()> {
+    let client = context.client().await?;
+    let table = client.table(client.queue(&args.queue).info().await?.table);
+    let is_json = args.json || table.info().await?.payload_type == PayloadType::Json;
+    let is_immediate = args.visibility == Some(Visibility::Immediate);
+    let sender = Sender {
+        context,
+        client,
+        queue: args.queue,
+        txn: args.txn,
+        is_immediate,
+        is_json,
+        template: args.properties.into(),
+    };
+    let message = match (args.payload.as_deref(), args.file, args.lines) {
+        (_, _, Some(path)) => return sender.send_lines(Lines::new(open(&path).await?)).await,
+        (_, Some(path), _) if !is_json => {
+            let mut message = sender.template.clone();
+            message.payload_base64 = Some(Base64(read(&path).await?.into()));
+            message
+        }
+        (_, Some(path), _) => sender.message(&lines::decode(&read(&path).await?)?)?,
+        (Some("-"), ..) => sender.message(&lines::decode(&read(Path::new("-")).await?)?)?,
+        (text, ..) => sender.message(text.unwrap_or_default()).map_err(|error| Exit::Usage(error.to_string()))?,
+    };
+    let reply = sender.send(vec![message], context.key.clone()).await?;
+    if !reply.duplicates.is_empty() {
+        note("not stored: a message with this dedup id has been sent before");
+    }
+    context.output.print(&reply, ids)
+}
+
+impl Sender<'_> {
+    fn message(&self, text: &str) -> Result<Message> {
+        let mut message = self.template.clone();
+        message.payload = match self.is_json {
+            true => Some(
+                serde_json::from_str::<Box<RawValue>>(text)
+                    .map_err(|error| anyhow!("the payload is not JSON: {error}"))?,
+            ),
+            false => Message::text(text).payload,
+        };
+        Ok(message)
+    }
+
+    async fn send(&self, messages: Vec<Message>, key: Option<String>) -> Result<Enqueued, Error> {
+        let txn = self.txn.map(|id| self.client.transaction(id));
+        let call = txn.iter().fold(self.client.queue(&self.queue).enqueue_all(messages), |call, txn| call.within(txn));
+        let call = key.into_iter().fold(call, |call, key| call.key(key));
+        if self.is_immediate { call.immediate() } else { call }.await
+    }
+
+    async fn send_lines(&self, mut lines: Lines<impl AsyncRead + Unpin>) -> Result<()> {
+        let (mut all, mut sent) = (Enqueued::default(), 0);
+        loop {
+            let (batch, end) = self.next_batch(&mut lines).await;
+            let (numbers, messages): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
+            let tally = |sent| format!("stopped after sending {sent} messages");
+            if let Some(first) = numbers.first() {
+                let key = self.context.key.as_ref().map(|key| format!("{key}/{first}"));
+                let reply = self.send(messages, key).await.map_err(|error| at_line(error, &numbers));
+                let reply = reply.with_context(|| format!("{}, those before line {first}", tally(sent)))?;
+                sent += reply.ids.len();
+                match self.context.output {
+                    Format::Text => self.context.output.print(&reply, ids).or_else(keep_going)?,
+                    Format::Json => all.ids.extend(reply.ids),
+                }
+            }
+            if end.with_context(|| tally(sent))? {
+                return self.context.output.print(&all, |_| String::new());
+            }
+        }
+    }
+
+    /// The next messages with their line numbers, and then whether the input has ended or is at fault.
+    async fn next_batch(&self, lines: &mut Lines<impl AsyncRead + Unpin>) -> (Vec<(usize, Message)>, Result<bool>) {
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        // A slow pipe's lines go as they come. Under a key, though, a second run must make the same calls.
+        while batch.len() < BATCH_MESSAGES
+            && bytes < BATCH_BYTES
+            && (batch.is_empty() || lines.has_more_now() || self.context.key.is_some())
+        {
+            let (number, line) = match lines.next().await {
+                Ok(Some(line)) => line,
+                end => return (batch, end.map(|_| true)),
+            };
+            match self.message(&line) {
+                Ok(message) => batch.push((number, message)),
+                Err(error) => return (batch, Err(error.context(format!("line {number}")))),
+            }
+            bytes += line.len();
+        }
+        (batch, Ok(false))
+    }
+}
+
+/// Nobody is reading the ids any more, but the rest of the lines must still be sent.
+fn keep_going(error: anyhow::Error) -> Result<()> {
+    let is_closed =
+        error.downcast_ref::<std::io::Error>().is_some_and(|io| io.kind() == std::io::ErrorKind::BrokenPipe);
+    if is_closed { Ok(()) } else { Err(error) }
+}
+
+/// A refusal that names a message of the batch names its line instead.
+fn at_line(mut error: Error, numbers: &[usize]) -> Error {
+    if let Error::Refused(problem) = &mut error
+        && let Some((index, rest)) = problem.detail.strip_prefix("messages[").and_then(|rest| rest.split_once(']'))
+        && let Some(number) = index.parse().ok().and_then(|index: usize| numbers.get(index))
+    {
+        problem.detail = format!("line {number}{rest}");
+    }
+    error
+}
+
+fn ids(reply: &Enqueued) -> String {
+    reply.ids.iter().map(|id| format!("{id}\n")).collect()
+}
+
+async fn open(path: &Path) -> Result<Pin<Box<dyn AsyncRead>>> {
+    if path == Path::new("-") {
+        return Ok(Box::pin(tokio::io::stdin()));
+    }
+    Ok(Box::pin(tokio::fs::File::open(path).await.with_context(|| format!("cannot read {}", path.display()))?))
+}
+
+async fn read(path: &Path) -> Result<Vec<u8>> {
+    let (mut bytes, limit) = (Vec::new(), limits::PAYLOAD_BYTES);
+    let mut source = open(path).await?.take(limit as u64 + 1);
+    source.read_to_end(&mut bytes).await.with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(bytes.len() <= limit, "{} is over the limit of {limit} bytes for a payload", path.display());
+    Ok(bytes)
+}

@@ -1,0 +1,70 @@
+//! `keelq ack`, `nack` and `extend`.
+
+use anyhow::{Result, bail};
+use clap::Args;
+use keelq_client::api::{NackAction, Seconds, Settled, Uuid};
+
+use crate::context::Context;
+
+#[derive(Args)]
+#[command(after_help = "Example:\n  keelq ack $(keelq dequeue jobs --lease 1m -o json | jq -r '.messages[].receipt')")]
+pub struct Ack {
+    #[arg(required = true)]
+    receipts: Vec<String>,
+    /// Hand the messages to this transaction, which consumes them if it commits
+    #[arg(long)]
+    txn: Option<Uuid>,
+}
+
+#[derive(Args)]
+#[command(after_help = "Example:\n  keelq nack RECEIPT --action reject --reason 'no such customer'")]
+pub struct Nack {
+    #[arg(required = true)]
+    receipts: Vec<String>,
+    /// retry spends an attempt, release spends none, reject moves it to the exception queue
+    #[arg(long, default_value = "retry")]
+    action: NackAction,
+    /// In place of the queue's retry delay
+    #[arg(long, value_name = "DURATION")]
+    delay: Option<Seconds>,
+    /// Goes with the message if this sends it to the exception queue
+    #[arg(long)]
+    reason: Option<String>,
+}
+
+#[derive(Args)]
+#[command(after_help = "Example:\n  keelq extend RECEIPT --lease 5m")]
+pub struct Extend {
+    #[arg(required = true)]
+    receipts: Vec<String>,
+    /// From now [default: the queue's lease]
+    #[arg(long, value_name = "DURATION")]
+    lease: Option<Seconds>,
+}
+
+pub async fn ack(Ack { receipts, txn }: Ack, context: &Context) -> Result<()> {
+    let client = context.client().await?;
+    let txn = txn.map(|id| client.transaction(id));
+    let call = txn.iter().fold(client.ack(receipts), |call, txn| call.within(txn));
+    report(&context.keyed(call).await?, context)
+}
+
+pub async fn nack(Nack { receipts, action, delay, reason }: Nack, context: &Context) -> Result<()> {
+    let call = context.client().await?.nack(receipts).action(action);
+    let call = delay.into_iter().fold(call, |call, delay| call.delay(delay.0));
+    let call = reason.into_iter().fold(call, |call, reason| call.reason(reason));
+    report(&context.keyed(call).await?, context)
+}
+
+pub async fn extend(Extend { receipts, lease }: Extend, context: &Context) -> Result<()> {
+    let call = lease.into_iter().fold(context.client().await?.extend(receipts), |call, lease| call.lease(lease.0));
+    report(&context.keyed(call).await?, context)
+}
+
+fn report(settled: &Settled, context: &Context) -> Result<()> {
+    context.output.print(settled, |_| String::new())?;
+    if !settled.stale.is_empty() {
+        bail!("these receipts are stale, because their deliveries are over: {}", settled.stale.join(" "));
+    }
+    Ok(())
+}

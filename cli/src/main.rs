@@ -1,0 +1,172 @@
+//! `keelq`: the server, and a command for each call of its API.
+
+mod backup;
+mod bench;
+mod cluster;
+mod context;
+mod dequeue;
+mod dev;
+mod enqueue;
+mod lease;
+mod lines;
+mod output;
+mod queue;
+mod serve;
+mod subscriber;
+mod table;
+mod txn;
+
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use context::{Connection, Context};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const EXIT_REFUSED: u8 = 1;
+const EXIT_USAGE: u8 = 2;
+const EXIT_NO_MESSAGE: u8 = 3;
+const EXIT_OUTCOME_UNKNOWN: u8 = 4;
+
+/// A replicated, transactional message queue.
+#[derive(Parser)]
+#[command(
+    name = "keelq",
+    version,
+    after_help = "\
+Example:
+  keelq dev &
+  keelq queue create jobs
+  keelq enqueue jobs hello
+  keelq dequeue jobs
+
+Exit codes: 0 done, 1 refused or no node reached, 2 wrong usage, 3 no message, 4 outcome unknown."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a cluster on this machine, for development
+    Dev(dev::Args),
+    /// Run one node
+    Serve(serve::Args),
+    /// Create, inspect, alter and drop queue tables
+    #[command(subcommand)]
+    Table(table::Command),
+    /// Create, inspect, start, stop, empty and drop queues
+    #[command(subcommand)]
+    Queue(Box<queue::Command>),
+    /// Add, list and remove a queue's subscribers
+    #[command(subcommand)]
+    Subscriber(subscriber::Command),
+    /// Send messages
+    Enqueue(enqueue::Args),
+    /// Take messages, print them, and then acknowledge them
+    Dequeue(dequeue::Args),
+    /// Print messages without taking them
+    Browse(dequeue::Search),
+    /// Wait until one of several queues has a message
+    Listen(dequeue::Listen),
+    /// Consume leased messages
+    Ack(lease::Ack),
+    /// Give leased messages back
+    Nack(lease::Nack),
+    /// Start leases again from now
+    Extend(lease::Extend),
+    /// Begin, list and end transactions
+    #[command(subcommand)]
+    Txn(txn::Command),
+    /// See, start or stop what ends delays and expires messages
+    #[command(subcommand)]
+    TimeManager(cluster::TimeManager),
+    /// See and change the cluster's members
+    #[command(subcommand)]
+    Cluster(cluster::Command),
+    /// Write a consistent backup of a running cluster
+    Backup(backup::Backup),
+    /// Make a new cluster of one from a backup or a surviving node's directory
+    Restore(backup::Restore),
+    /// Measure messages a second, all the way through a queue of its own
+    Bench(bench::Args),
+}
+
+/// An end that has its own exit code and nothing more to say, or a mistake in the arguments.
+#[derive(Debug)]
+enum Exit {
+    NoMessage,
+    Usage(String),
+}
+
+impl std::fmt::Display for Exit {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Exit::NoMessage => f.write_str("no message"),
+            Exit::Usage(mistake) => f.write_str(mistake),
+        }
+    }
+}
+
+impl std::error::Error for Exit {}
+
+fn main() -> ExitCode {
+    let Cli { command, connection } = Cli::parse();
+    let result = match command {
+        Command::Serve(args) => serve::run(args),
+        command => {
+            tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Into::into).and_then(|runtime| {
+                let result = runtime.block_on(run(command, connection));
+                // A read of standard input may still be blocked.
+                runtime.shutdown_background();
+                result
+            })
+        }
+    };
+    result.map_or_else(|error| ExitCode::from(report(&error)), |()| ExitCode::SUCCESS)
+}
+
+async fn run(command: Command, connection: Connection) -> anyhow::Result<()> {
+    let context = &Context::new(connection);
+    match command {
+        Command::Serve(args) => serve::run(args),
+        Command::Dev(args) => dev::run(args).await,
+        Command::Table(command) => table::run(command, context).await,
+        Command::Queue(command) => queue::run(*command, context).await,
+        Command::Subscriber(command) => subscriber::run(command, context).await,
+        Command::Enqueue(args) => enqueue::run(args, context).await,
+        Command::Dequeue(args) => dequeue::run(args, context).await,
+        Command::Browse(args) => dequeue::browse(args, context).await,
+        Command::Listen(args) => dequeue::listen(args, context).await,
+        Command::Ack(args) => lease::ack(args, context).await,
+        Command::Nack(args) => lease::nack(args, context).await,
+        Command::Extend(args) => lease::extend(args, context).await,
+        Command::Txn(command) => txn::run(command, context).await,
+        Command::TimeManager(command) => cluster::time_manager(command, context).await,
+        Command::Cluster(command) => cluster::run(command, context).await,
+        Command::Backup(args) => backup::backup(args, context).await,
+        Command::Restore(args) => backup::restore(args).await,
+        Command::Bench(args) => bench::run(args, context).await,
+    }
+}
+
+/// Prints an error as one line, and gives its exit code.
+fn report(error: &anyhow::Error) -> u8 {
+    if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+        return 0;
+    }
+    let code = match (error.downcast_ref::<Exit>(), error.downcast_ref::<keelq_client::Error>()) {
+        (Some(Exit::NoMessage), _) => return EXIT_NO_MESSAGE,
+        (Some(Exit::Usage(_)), _) | (_, Some(keelq_client::Error::Invalid(_))) => EXIT_USAGE,
+        (_, Some(error)) if error.is_outcome_unknown() => EXIT_OUTCOME_UNKNOWN,
+        _ => EXIT_REFUSED,
+    };
+    output::note(format_args!("keelq: {error:#}"));
+    code
+}

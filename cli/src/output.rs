@@ -1,0 +1,87 @@
+//! Printing. Data goes to stdout and the rest to stderr, and users' text cannot drive a terminal.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+
+use anyhow::Result;
+use clap::ValueEnum;
+use serde::Serialize;
+use serde_json::Value;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    /// For people
+    Text,
+    /// The API's reply, on one line
+    Json,
+}
+
+impl Format {
+    pub fn print<T: Serialize>(self, value: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
+        match self {
+            Format::Text => write(text(value).as_bytes()),
+            // A payload keeps its own white space, in which a line break means nothing.
+            Format::Json => write((serde_json::to_string(value)?.replace(['\n', '\r'], " ") + "\n").as_bytes()),
+        }
+    }
+}
+
+/// Writes to stdout: exactly, unless it is a terminal.
+pub fn write(bytes: &[u8]) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    if stdout.is_terminal() {
+        let lines: Vec<_> = String::from_utf8_lossy(bytes).split('\n').map(tame).collect();
+        stdout.write_all(lines.join("\n").as_bytes())?;
+    } else {
+        stdout.write_all(bytes)?;
+    }
+    Ok(stdout.flush()?)
+}
+
+/// Writes one line to stderr.
+pub fn note(text: impl Display) {
+    writeln!(io::stderr(), "{}", tame(&text.to_string())).ok();
+}
+
+/// Text with its control characters spelled out.
+pub fn tame(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.to_string() }).collect()
+}
+
+/// Aligned columns under their headings.
+pub fn columns<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let rows = rows.into_iter().map(|row| row.map(|cell| tame(&cell)));
+    align([headings.map(str::to_owned)].into_iter().chain(rows).collect())
+}
+
+/// Every field of a reply, one a line.
+pub fn fields(value: &impl Serialize) -> String {
+    fn flatten(name: String, value: Value, rows: &mut Vec<[String; 2]>) {
+        match value {
+            Value::Object(fields) if name != "payload_schema" => {
+                let dot = if name.is_empty() { "" } else { "." };
+                fields.into_iter().for_each(|(field, value)| flatten(format!("{name}{dot}{field}"), value, rows));
+            }
+            Value::Null => rows.push([name, "-".into()]),
+            Value::String(text) => rows.push([tame(&name), tame(&text)]),
+            other => rows.push([name, other.to_string()]),
+        }
+    }
+    let mut rows = Vec::new();
+    flatten(String::new(), serde_json::to_value(value).unwrap_or_default(), &mut rows);
+    rows.sort_by_key(|[name, _]| name != "name");
+    align(rows)
+}
+
+/// A value that may be missing, as a cell.
+pub fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or_else(|| "-".into(), |value| value.to_string())
+}
+
+fn align<const N: usize>(rows: Vec<[String; N]>) -> String {
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(width);
+    let line =
+        |row: &[String; N]| row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>();
+    rows.iter().map(|row| line(row).trim_end().to_owned() + "\n").collect()
+}

@@ -1,0 +1,261 @@
+//! `keelq queue`.
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use keelq_client::api::*;
+
+use crate::context::{Context, InTxn, OrNone, pair};
+use crate::output::{columns, fields, or_dash};
+use crate::table::{Quotas, Shape};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Create a queue; with no --table it gets a table of its own, and is started
+    #[command(after_help = "Example:\n  keelq queue create jobs --max-retries 5 --retry-delay 10s")]
+    Create(Box<Create>),
+    /// List the queues, with their counts
+    List {
+        #[arg(long)]
+        table: Option<String>,
+        #[arg(long)]
+        owner: Option<String>,
+    },
+    /// Show a queue's settings and counts
+    Show { name: String },
+    /// Change the settings that are given
+    Alter {
+        name: String,
+        #[command(flatten)]
+        settings: Box<Settings>,
+        #[command(flatten)]
+        in_txn: InTxn,
+    },
+    /// Open a queue for enqueue and dequeue
+    Start(Directions),
+    /// Close a queue for enqueue and dequeue
+    #[command(after_help = "Example, to let a queue drain:\n  keelq queue stop jobs --dequeue false")]
+    Stop {
+        #[command(flatten)]
+        directions: Directions,
+        /// Wait up to 60 s for what is staged or held [default: true]
+        #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+        wait: Option<bool>,
+    },
+    /// Delete the chosen messages
+    #[command(after_help = "Example:\n  keelq queue purge jobs --condition \"headers.tenant = 'test'\"")]
+    Purge(Chosen),
+    /// Return the chosen exceptions, or retained messages, to their queues
+    #[command(after_help = "Example:\n  keelq queue redrive jobs_e --all")]
+    Redrive(Chosen),
+    /// Drop a stopped queue and its messages
+    Drop {
+        name: String,
+        /// Even if it is started, or messages are held
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        in_txn: InTxn,
+    },
+}
+
+#[derive(Args)]
+pub struct Create {
+    name: String,
+    /// An existing table to put it in
+    #[arg(long)]
+    table: Option<String>,
+    /// Start it at once [default: only with no --table]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    start: Option<bool>,
+    /// normal or exception [default: normal]
+    #[arg(long, value_name = "TYPE")]
+    queue_type: Option<QueueType>,
+    #[command(flatten)]
+    settings: Settings,
+    #[command(flatten)]
+    in_txn: InTxn,
+    #[command(flatten, next_help_heading = "Its own table, with no --table")]
+    shape: Shape,
+    #[command(flatten)]
+    quotas: Quotas,
+}
+
+#[derive(Args)]
+pub struct Settings {
+    /// How often a failed message is tried again, or forever
+    #[arg(long, value_name = "COUNT")]
+    max_retries: Option<Retries>,
+    /// How long a failed message waits
+    #[arg(long, value_name = "DURATION")]
+    retry_delay: Option<Seconds>,
+    /// What the retry delay is multiplied by for each further attempt
+    #[arg(long, value_name = "FACTOR", value_parser = finite)]
+    retry_backoff: Option<f64>,
+    /// What the retry delay grows to at most
+    #[arg(long, value_name = "DURATION")]
+    max_retry_delay: Option<Seconds>,
+    /// How long a consumed message is kept, or forever
+    #[arg(long, value_name = "DURATION")]
+    retention_time: Option<Wait>,
+    /// How long a dedup_id is remembered
+    #[arg(long, value_name = "DURATION")]
+    dedup_window: Option<Seconds>,
+    /// The age at which messages are discarded, or none
+    #[arg(long, value_name = "DURATION")]
+    max_age: Option<OrNone<Seconds>>,
+    /// Where failed messages go in place of the table's exception queue, or none
+    #[arg(long, value_name = "QUEUE")]
+    exception_queue: Option<OrNone<String>>,
+    /// The delay of messages that give none
+    #[arg(long, value_name = "DURATION")]
+    delay: Option<Seconds>,
+    /// The lease of dequeues that give none
+    #[arg(long, value_name = "DURATION")]
+    lease: Option<Seconds>,
+    /// Replaces all the tags; repeat it for several
+    #[arg(long, alias = "tag", value_name = "NAME=VALUE", value_parser = pair)]
+    tags: Option<Vec<(String, String)>>,
+    #[arg(long)]
+    comment: Option<String>,
+}
+
+impl From<Settings> for QueueOptions {
+    fn from(settings: Settings) -> Self {
+        QueueOptions {
+            max_retries: settings.max_retries,
+            retry_delay: settings.retry_delay,
+            retry_backoff: settings.retry_backoff,
+            max_retry_delay: settings.max_retry_delay,
+            retention_time: settings.retention_time,
+            dedup_window: settings.dedup_window,
+            max_age: settings.max_age.map(|age| age.0),
+            exception_queue: settings.exception_queue.map(|name| name.0),
+            delay: settings.delay,
+            lease: settings.lease,
+            tags: settings.tags.map(FromIterator::from_iter),
+            comment: settings.comment.map(Some),
+            ..Default::default()
+        }
+    }
+}
+
+impl Create {
+    fn into_parts(self) -> (String, QueueOptions, InTxn) {
+        let Create { name, table, start, queue_type, settings, in_txn, shape, quotas } = self;
+        let Shape { payload_type, payload_schema, sort_list, multiple_consumers, message_grouping } = shape;
+        let options = QueueOptions { table, start, queue_type, storage: quotas.storage(), ..settings.into() };
+        (
+            name,
+            QueueOptions { payload_type, payload_schema, sort_list, multiple_consumers, message_grouping, ..options },
+            in_txn,
+        )
+    }
+}
+
+#[derive(Args)]
+pub struct Directions {
+    name: String,
+    /// With false, leave enqueue as it is
+    #[arg(long, value_name = "BOOL")]
+    enqueue: Option<bool>,
+    /// With false, leave dequeue as it is
+    #[arg(long, value_name = "BOOL")]
+    dequeue: Option<bool>,
+}
+
+#[derive(Args)]
+pub struct Chosen {
+    name: String,
+    /// Every message that is not held
+    #[arg(long)]
+    all: bool,
+    /// waiting, ready, processed or expired
+    #[arg(long)]
+    state: Option<State>,
+    #[arg(long)]
+    consumer: Option<String>,
+    /// Such as "exception.reason = 'expiration'"
+    #[arg(long)]
+    condition: Option<String>,
+    /// Ids, separated by commas
+    #[arg(long, value_name = "IDS", value_delimiter = ',')]
+    msgids: Option<Vec<Uuid>>,
+}
+
+impl Chosen {
+    fn into_parts(self) -> (String, Selection) {
+        let Chosen { name, all, state, consumer, condition, msgids } = self;
+        (name, Selection { all: Some(all), state, consumer, condition, msgids })
+    }
+}
+
+pub async fn run(command: Command, context: &Context) -> Result<()> {
+    let (client, output) = (context.client().await?, context.output);
+    let row = |queue: &Queue| list(std::slice::from_ref(queue));
+    match command {
+        Command::Create(create) => {
+            let (name, options, in_txn) = create.into_parts();
+            context.change(&client, in_txn, client.queue(name).create(options), row).await
+        }
+        Command::List { table, owner } => {
+            let (mut filters, mut all) =
+                (ListQueues { table, owner, limit: Some(limits::PAGE), cursor: None }, Vec::new());
+            loop {
+                let page = client.queues(&filters).await?;
+                all.extend(page.queues);
+                filters.cursor = page.cursor;
+                if filters.cursor.is_none() {
+                    return output.print(&Queues { queues: all, cursor: None }, |page| list(&page.queues));
+                }
+            }
+        }
+        Command::Show { name } => output.print(&client.queue(name).info().await?, fields),
+        Command::Alter { name, settings, in_txn } => {
+            context.change(&client, in_txn, client.queue(name).alter((*settings).into()), fields).await
+        }
+        Command::Start(Directions { name, enqueue, dequeue }) => {
+            output.print(&context.keyed(client.queue(name).start(Start { enqueue, dequeue })).await?, row)
+        }
+        Command::Stop { directions: Directions { name, enqueue, dequeue }, wait } => {
+            output.print(&context.keyed(client.queue(name).stop(Stop { enqueue, dequeue, wait })).await?, row)
+        }
+        Command::Purge(chosen) => {
+            let (name, selection) = chosen.into_parts();
+            let count = context.keyed(client.queue(name).purge(selection)).await?;
+            output.print(&Count { count }, |_| format!("purged {count}\n"))
+        }
+        Command::Redrive(chosen) => {
+            let (name, selection) = chosen.into_parts();
+            let count = context.keyed(client.queue(name).redrive(selection)).await?;
+            output.print(&Count { count }, |_| format!("redrove {count}\n"))
+        }
+        Command::Drop { name, force, in_txn } => {
+            let change = client.queue(&name).delete();
+            let change = if force { change.force() } else { change };
+            context.change(&client, in_txn, change, |_| format!("dropped queue {name}\n")).await
+        }
+    }
+}
+
+fn list(queues: &[Queue]) -> String {
+    let row = |queue: &Queue| {
+        let Counts { waiting, ready, held, processed, expired } = queue.counts;
+        let [waiting, ready, held, processed, expired] =
+            [waiting, ready, held, processed, expired].map(|n| n.to_string());
+        let open = match (queue.enqueue_enabled, queue.dequeue_enabled) {
+            (true, true) => "started",
+            (true, false) => "enqueue only",
+            (false, true) => "dequeue only",
+            (false, false) => "stopped",
+        };
+        let oldest = or_dash(queue.oldest_ready_age.map(|age| format!("{}s", age.0.as_secs())));
+        [queue.name.clone(), queue.table.clone(), open.into(), waiting, ready, held, processed, expired, oldest]
+    };
+    let headings = ["NAME", "TABLE", "STATUS", "WAITING", "READY", "HELD", "PROCESSED", "EXPIRED", "OLDEST"];
+    columns(headings, queues.iter().map(row))
+}
+
+/// JSON would carry anything else as `null`, which means no change.
+fn finite(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or("it is not a number")
+}

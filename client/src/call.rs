@@ -1,0 +1,196 @@
+//! A call that has not been made yet. It takes options, and is made when it is awaited.
+
+use std::future::IntoFuture;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use hyper::Method;
+use keelq_api::{self as api, ChangeOptions, NackAction, Visibility};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::transport::Request;
+use crate::{Client, Error, Result, Transaction};
+
+/// A write with the body `B` and the reply `W`, of which awaiting it gives `R`.
+#[must_use = "a call is made when it is awaited"]
+pub struct Call<'t, B, W, R = W> {
+    client: Client,
+    request: Request,
+    body: B,
+    txn: Option<&'t Transaction>,
+    finish: fn(W) -> R,
+}
+
+impl<'t, B, W> Call<'t, B, W> {
+    pub(crate) fn new(client: &Client, method: Method, path: impl Into<String>, body: B) -> Self {
+        Call { client: client.clone(), request: Request::write(method, path), body, txn: None, finish: |reply| reply }
+    }
+
+    pub(crate) fn post(client: &Client, path: impl Into<String>, body: B) -> Self {
+        Self::new(client, Method::POST, path, body)
+    }
+
+    pub(crate) fn giving<R>(self, finish: fn(W) -> R) -> Call<'t, B, W, R> {
+        Call { client: self.client, request: self.request, body: self.body, txn: self.txn, finish }
+    }
+
+    /// For the calls that no idempotency key covers.
+    pub(crate) fn unrepeatable(mut self) -> Self {
+        self.request.is_repeatable = false;
+        self
+    }
+}
+
+impl<B, W, R> Call<'_, B, W, R> {
+    /// Uses this idempotency key in place of a random one, so that another process can repeat the call.
+    pub fn key(mut self, key: impl Into<String>) -> Self {
+        self.request.key = Some(key.into());
+        self
+    }
+}
+
+impl<'t, W, R> Call<'t, api::Enqueue, W, R> {
+    /// Makes it part of a transaction: others see the messages when that commits.
+    pub fn within(mut self, txn: &'t Transaction) -> Self {
+        (self.body.txn, self.txn) = (Some(txn.id()), Some(txn));
+        self
+    }
+
+    /// Commits it at once, even within a transaction.
+    pub fn immediate(mut self) -> Self {
+        self.body.visibility = Some(Visibility::Immediate);
+        self
+    }
+}
+
+impl<'t, W, R> Call<'t, api::Ack, W, R> {
+    /// Hands the messages to a transaction, which consumes them if it commits.
+    pub fn within(mut self, txn: &'t Transaction) -> Self {
+        (self.body.txn, self.txn) = (Some(txn.id()), Some(txn));
+        self
+    }
+}
+
+impl<W, R> Call<'_, api::Nack, W, R> {
+    /// Retry (the default), release without spending an attempt, or reject.
+    pub fn action(mut self, action: NackAction) -> Self {
+        self.body.action = Some(action);
+        self
+    }
+
+    /// In place of the queue's retry delay.
+    pub fn delay(mut self, delay: Duration) -> Self {
+        self.body.delay = Some(delay.into());
+        self
+    }
+
+    /// Goes with the message if this sends it to an exception queue.
+    pub fn reason(mut self, reason: impl Into<String>) -> Self {
+        self.body.reason = Some(reason.into());
+        self
+    }
+}
+
+impl<W, R> Call<'_, api::Extend, W, R> {
+    /// How long from now the leases last, in place of their queue's `lease`.
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.body.lease = Some(lease.into());
+        self
+    }
+}
+
+impl<W, R> Call<'_, api::Commit, W, R> {
+    /// Adds receipts to ack. If one is stale, nothing in the call is done.
+    pub fn ack(mut self, receipts: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.body.ack.extend(receipts.into_iter().map(Into::into));
+        self
+    }
+
+    /// Adds messages to enqueue.
+    pub fn enqueue(mut self, queue: impl Into<String>, messages: impl IntoIterator<Item = api::Message>) -> Self {
+        self.body.enqueue.push(api::Shipment { queue: queue.into(), messages: messages.into_iter().collect() });
+        self
+    }
+}
+
+impl<'t, B, W, R> IntoFuture for Call<'t, B, W, R>
+where
+    B: Serialize + Send + 't,
+    W: DeserializeOwned + Send + 't,
+    R: 't,
+{
+    type Output = Result<R>;
+    type IntoFuture = BoxFuture<'t, Result<R>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async move {
+            let Call { client, request, body, txn, finish } = self;
+            let body = Bytes::from(serde_json::to_vec(&{ body })?);
+            Transaction::guard(txn, client.transport.json(&request, || body.clone())).await.map(finish)
+        })
+    }
+}
+
+/// A create, an alter, a drop or a subscriber change, which gives `R`.
+#[must_use = "a call is made when it is awaited"]
+pub struct Change<'t, B, R> {
+    call: Call<'t, B, R>,
+    options: ChangeOptions,
+}
+
+impl<'t, B, R> Change<'t, B, R> {
+    pub(crate) fn new(client: &Client, method: Method, path: String, body: B) -> Self {
+        Change { call: Call::new(client, method, path, body), options: ChangeOptions::default() }
+    }
+
+    /// As [`Call::key`].
+    pub fn key(self, key: impl Into<String>) -> Self {
+        Change { call: self.call.key(key), ..self }
+    }
+
+    /// For a drop: whatever is started, held or stored.
+    pub fn force(mut self) -> Self {
+        self.options.force = Some(true);
+        self
+    }
+
+    /// Commits a transaction together with the change, as AQ's `auto_commit` does.
+    pub fn committing(mut self, txn: &'t Transaction) -> Self {
+        (self.options.txn, self.call.txn) = (Some(txn.id()), Some(txn));
+        self
+    }
+
+    /// Leaves the change to be checked and made when the transaction commits. Subscriber changes cannot wait.
+    pub fn staged_in(self, txn: &'t Transaction) -> Change<'t, B, api::Staged> {
+        let Change { call: Call { client, request, body, txn, .. }, options } = self.committing(txn);
+        let call = Call { client, request, body, txn, finish: |reply| reply };
+        Change { call, options: ChangeOptions { auto_commit: Some(false), ..options } }
+    }
+}
+
+impl<'t, B: Serialize + Send + 't, R: DeserializeOwned + Send + 't> IntoFuture for Change<'t, B, R> {
+    type Output = Result<R>;
+    type IntoFuture = BoxFuture<'t, Result<R>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        let Change { mut call, options } = self;
+        Box::pin(async move {
+            call.request.path = with_query(&call.request.path, &options)?;
+            call.await
+        })
+    }
+}
+
+pub(crate) fn with_query(path: &str, query: &impl Serialize) -> Result<String> {
+    let query = serde_urlencoded::to_string(query).map_err(|error| Error::Invalid(error.to_string()))?;
+    Ok(if query.is_empty() { path.to_owned() } else { format!("{path}?{query}") })
+}
+
+/// A name as one segment of a path, whatever is in it. The cluster says whether it is a valid name.
+pub(crate) fn segment(name: &str) -> String {
+    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-').remove(b'.');
+    utf8_percent_encode(if name.is_empty() { " " } else { name }, ESCAPED).to_string()
+}

@@ -1,0 +1,218 @@
+//! The handle on a cluster, and the calls that are not about one queue or table.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::select_ok;
+use futures_util::{Stream, TryStreamExt};
+use http_body_util::BodyExt;
+use hyper::Method;
+use hyper::body::Body;
+use keelq_api::{self as api, Delivery, Empty, Message, Uuid, Wait, limits};
+use serde::de::DeserializeOwned;
+
+use crate::call::{segment, with_query};
+use crate::dequeue::countdown;
+use crate::nodes::Nodes;
+use crate::transport::{Request, Transport};
+use crate::{Call, Error, Queue, Result, Table, Transaction};
+
+/// A handle on a cluster. It is cheap to clone, and the clones share their connections.
+#[derive(Clone)]
+pub struct Client {
+    pub(crate) transport: Arc<Transport>,
+}
+
+/// How a client behaves.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ClientOptions {
+    /// How long a call is repeated while the cluster is away: 30 s by default, 4 minutes at most.
+    pub patience: Duration,
+}
+
+impl Default for ClientOptions {
+    fn default() -> Self {
+        ClientOptions { patience: Duration::from_secs(30) }
+    }
+}
+
+impl ClientOptions {
+    /// Sets [`ClientOptions::patience`].
+    pub fn patience(self, patience: Duration) -> Self {
+        ClientOptions { patience }
+    }
+}
+
+impl Client {
+    /// Connects through any of some nodes. It fails at once if none of them answers.
+    pub async fn connect(urls: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
+        Self::new(urls, ClientOptions::default())?.connected().await
+    }
+
+    /// A client that has not tried any node yet.
+    pub fn new(urls: impl IntoIterator<Item = impl AsRef<str>>, options: ClientOptions) -> Result<Self> {
+        // The last try must still find the first one's key remembered.
+        if options.patience > limits::MEMORY - Duration::from_secs(60) {
+            return Err(Error::Invalid("patience is at most 4 minutes, since a key is remembered for 5".into()));
+        }
+        Ok(Client { transport: Arc::new(Transport::new(Nodes::new(urls)?, options.patience)) })
+    }
+
+    /// This client, once one of its nodes has answered.
+    pub async fn connected(self) -> Result<Self> {
+        let nodes = self.transport.nodes.all();
+        select_ok(nodes.iter().map(|node| Box::pin(self.transport.probe(node)))).await.map_err(Error::Unreachable)?;
+        Ok(self)
+    }
+
+    /// The queue of that name.
+    pub fn queue(&self, name: impl Into<String>) -> Queue {
+        Queue::new(self, name.into())
+    }
+
+    /// The queue table of that name.
+    pub fn table(&self, name: impl AsRef<str>) -> Table {
+        Table::new(self, name.as_ref())
+    }
+
+    /// A page of the queues.
+    pub async fn queues(&self, filters: &api::ListQueues) -> Result<api::Queues> {
+        self.get(Request::read(with_query("/v1/queues", filters)?)).await
+    }
+
+    /// A page of the queue tables.
+    pub async fn tables(&self, filters: &api::ListTables) -> Result<api::Tables> {
+        self.get(Request::read(with_query("/v1/tables", filters)?)).await
+    }
+
+    /// Begins a transaction. If this process dies, it is rolled back within 60 s.
+    pub async fn begin(&self) -> Result<Transaction> {
+        Transaction::begin(self, None).await
+    }
+
+    /// As [`Client::begin`], with another timeout.
+    pub async fn begin_with_timeout(&self, timeout: Duration) -> Result<Transaction> {
+        Transaction::begin(self, Some(timeout)).await
+    }
+
+    /// Begins a transaction that nothing keeps alive or rolls back, for another process to carry on with.
+    pub fn begin_detached(&self, timeout: Option<Duration>) -> Call<'static, api::Timeout, api::Transaction> {
+        Call::post(self, "/v1/transactions", api::Timeout { timeout: timeout.map(Into::into) })
+    }
+
+    /// A transaction that was begun elsewhere. This handle neither keeps it alive nor rolls it back on drop.
+    pub fn transaction(&self, id: Uuid) -> Transaction {
+        Transaction::attach(self, id)
+    }
+
+    /// A page of the open transactions.
+    pub async fn transactions(&self, page: &api::Paging) -> Result<api::Transactions> {
+        self.get(Request::read(with_query("/v1/transactions", page)?)).await
+    }
+
+    /// Consumes leased messages. The reply lists the receipts that were stale.
+    pub fn ack<'t>(&self, receipts: impl IntoIterator<Item = impl Into<String>>) -> Call<'t, api::Ack, api::Settled> {
+        Call::post(self, "/v1/ack", api::Ack { receipts: strings(receipts), txn: None })
+    }
+
+    /// Gives leased messages back.
+    pub fn nack(
+        &self,
+        receipts: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Call<'static, api::Nack, api::Settled> {
+        Call::post(self, "/v1/nack", api::Nack { receipts: strings(receipts), ..Default::default() })
+    }
+
+    /// Starts leases again from now.
+    pub fn extend(
+        &self,
+        receipts: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Call<'static, api::Extend, api::Settled> {
+        Call::post(self, "/v1/extend", api::Extend { receipts: strings(receipts), lease: None })
+    }
+
+    /// Acks and enqueues in one atomic call: the way to pass work on exactly once.
+    pub fn commit(&self) -> Call<'static, api::Commit, api::Committed> {
+        Call::post(self, "/v1/commit", api::Commit::default())
+    }
+
+    /// Answers a leased request from [`Queue::request`] and acks it, both or neither.
+    pub async fn reply(&self, request: &Delivery, mut reply: Message) -> Result<()> {
+        let (Some(queue), Some(receipt)) = (&request.reply_to, &request.receipt) else {
+            return Err(Error::Invalid("only a leased message with a reply_to can be replied to".into()));
+        };
+        reply.correlation = request.correlation.clone().or(Some(request.id.to_string()));
+        self.commit().ack([receipt]).enqueue(queue, [reply]).await.map(drop)
+    }
+
+    /// Waits until some of the targets have a ready message, and says which. It takes none.
+    pub async fn listen(
+        &self,
+        targets: impl IntoIterator<Item = api::Target>,
+        wait: impl Into<Wait>,
+    ) -> Result<Vec<api::Target>> {
+        let (targets, remaining) = (Vec::from_iter(targets), countdown(wait.into()));
+        let request = Request { method: Method::POST, ..Request::read("/v1/listen") };
+        let encode = || {
+            let body = api::Listen { targets: targets.clone(), wait: Some(remaining()) };
+            serde_json::to_vec(&body).unwrap_or_default().into()
+        };
+        loop {
+            let heard: api::Heard = self.transport.json(&request, encode).await?;
+            if !heard.ready.is_empty() || remaining() == Wait::ZERO {
+                return Ok(heard.ready);
+            }
+        }
+    }
+
+    /// Whether the time manager is running.
+    pub async fn time_manager(&self) -> Result<api::TimeManager> {
+        self.get(Request::read("/v1/time-manager")).await
+    }
+
+    /// Starts or stops the time manager.
+    pub fn set_time_manager(&self, running: bool) -> Call<'static, Empty, api::TimeManager> {
+        Call::post(self, if running { "/v1/time-manager/start" } else { "/v1/time-manager/stop" }, Empty {})
+    }
+
+    /// The members and the leader. It is answered without a quorum too.
+    pub async fn cluster(&self) -> Result<api::Cluster> {
+        self.get(Request::read("/v1/cluster")).await
+    }
+
+    /// Has the named member lead, or else the one that is furthest along.
+    pub async fn transfer_leader(&self, to: Option<&str>) -> Result<api::Cluster> {
+        let body = api::TransferLeader { to: to.map(str::to_owned) };
+        Call::post(self, "/v1/cluster/transfer-leader", body).unrepeatable().await
+    }
+
+    /// Removes a member, whose process then exits.
+    pub async fn remove_member(&self, name: &str) -> Result<api::Cluster> {
+        Call::new(self, Method::DELETE, format!("/v1/cluster/members/{}", segment(name)), Empty {}).unrepeatable().await
+    }
+
+    /// Compares the replicas' hashes at one log index.
+    pub async fn verify(&self) -> Result<api::Verified> {
+        self.get(Request { method: Method::POST, ..Request::read("/v1/cluster/verify") }).await
+    }
+
+    /// A consistent backup of the whole cluster: its length in bytes, and the bytes.
+    pub async fn backup(&self) -> Result<(u64, impl Stream<Item = io::Result<Bytes>> + Send + use<>)> {
+        let body = self
+            .transport
+            .send(&Request::read("/v1/backup"), Bytes::new, |response| async { Ok(response.into_body()) })
+            .await?;
+        Ok((body.size_hint().lower(), body.into_data_stream().map_err(io::Error::other)))
+    }
+
+    pub(crate) async fn get<R: DeserializeOwned>(&self, request: Request) -> Result<R> {
+        self.transport.json(&request, Bytes::new).await
+    }
+}
+
+fn strings(items: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
+    items.into_iter().map(Into::into).collect()
+}

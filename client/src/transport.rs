@@ -1,0 +1,195 @@
+//! Sends a request until it has an answer: to one node after another, under one idempotency key.
+
+use std::error::Error as _;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::header::HeaderValue;
+use hyper::{Method, Response};
+use hyper_util::client::legacy::{self, connect::HttpConnector};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use keelq_api::{Code, IDEMPOTENCY_KEY_HEADER, LEADER_HEADER, Problem, Uuid};
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::nodes::{Node, Nodes};
+use crate::{Error, Result};
+
+/// A call may rightly take any time, so no try has a timeout. Instead, a node that has said nothing
+/// for `QUIET` is asked whether it is alive, and is given up on if that takes longer than `PROBE`.
+const QUIET: Duration = Duration::from_millis(400);
+const PROBE: Duration = Duration::from_millis(900);
+const BACKOFF: (Duration, Duration) = (Duration::from_millis(4), Duration::from_millis(400));
+/// A node holds a call for 5 s while it has no leader. A longer try was a wait under a healthy one.
+const HEALTHY_TRY: Duration = Duration::from_secs(10);
+
+pub struct Transport {
+    http: legacy::Client<HttpConnector, Full<Bytes>>,
+    pub nodes: Nodes,
+    patience: Duration,
+}
+
+pub struct Request {
+    pub method: Method,
+    pub path: String,
+    /// Every write has one.
+    pub key: Option<String>,
+    /// It may be sent again after a try with an unknown outcome.
+    pub is_repeatable: bool,
+}
+
+impl Request {
+    pub fn read(path: impl Into<String>) -> Self {
+        Request { method: Method::GET, path: path.into(), key: None, is_repeatable: true }
+    }
+
+    pub fn write(method: Method, path: impl Into<String>) -> Self {
+        Request { method, path: path.into(), key: Some(Uuid::new_v4().to_string()), is_repeatable: true }
+    }
+}
+
+/// How a try ended without an answer.
+enum Miss {
+    Final(Error),
+    NotApplied(Error),
+    Unknown(String),
+}
+
+impl Transport {
+    pub fn new(nodes: Nodes, patience: Duration) -> Self {
+        let mut connector = HttpConnector::new();
+        connector.set_nodelay(true);
+        connector.set_connect_timeout(Some(QUIET + PROBE / 2));
+        connector.set_keepalive(Some(Duration::from_secs(30)));
+        let mut builder = legacy::Client::builder(TokioExecutor::new());
+        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(Duration::from_secs(60));
+        Transport { http: builder.build(connector), nodes, patience }
+    }
+
+    /// Sends a request and reads its reply. `body` is made anew for each try.
+    pub async fn json<R: DeserializeOwned>(&self, request: &Request, body: impl Fn() -> Bytes) -> Result<R> {
+        self.send(request, body, |response| async {
+            let bytes = response.into_body().collect().await.map_err(|error| error.to_string())?.to_bytes();
+            serde_json::from_slice(&bytes).map_err(|error| format!("the reply cannot be read: {error}"))
+        })
+        .await
+    }
+
+    pub async fn send<R, F: Future<Output = Result<R, String>>>(
+        &self,
+        request: &Request,
+        body: impl Fn() -> Bytes,
+        read: impl Fn(Response<Incoming>) -> F,
+    ) -> Result<R> {
+        let (mut doubt, mut troubled_since, mut pause) = (None, None, BACKOFF.0);
+        loop {
+            let (node, began) = (self.nodes.current(), Instant::now());
+            let miss = tokio::select! {
+                biased;
+                result = self.try_on(&node, request, body(), &read) => match result {
+                    Ok(reply) => return Ok(reply),
+                    Err(miss) => miss,
+                },
+                () = self.goes_silent(&node) => Miss::Unknown(format!("{} has stopped answering", node.url)),
+            };
+            let error = match miss {
+                Miss::Final(error) => return Err(error),
+                Miss::NotApplied(error) => error,
+                Miss::Unknown(cause) => Error::Unreachable(doubt.insert(cause).clone()),
+            };
+            if error.code() != Some(Code::Overloaded) {
+                self.nodes.failed(&node);
+            }
+            let since = *troubled_since.get_or_insert(began);
+            let since = *troubled_since.insert(if began.elapsed() > HEALTHY_TRY { Instant::now() } else { since });
+            if since.elapsed() >= self.patience || (doubt.is_some() && !request.is_repeatable) {
+                return Err(doubt
+                    .zip(request.key.clone())
+                    .map_or(error, |(cause, key)| Error::OutcomeUnknown { key, cause }));
+            }
+            sleep(pause.mul_f64(rand::random_range(0.5..1.0))).await;
+            pause = BACKOFF.1.min(pause * 2);
+        }
+    }
+
+    async fn try_on<R, F: Future<Output = Result<R, String>>>(
+        &self,
+        node: &Node,
+        request: &Request,
+        body: Bytes,
+        read: impl Fn(Response<Incoming>) -> F,
+    ) -> Result<R, Miss> {
+        let response = self.http.request(build(node, request, body).map_err(Miss::Final)?).await.map_err(|error| {
+            let cause = format!("{}: {}", node.url, root_cause(&error));
+            if error.is_connect() { Miss::NotApplied(Error::Unreachable(cause)) } else { Miss::Unknown(cause) }
+        })?;
+        node.heard();
+        if let Some(leader) = response.headers().get(LEADER_HEADER).and_then(|url| url.to_str().ok()) {
+            self.nodes.follow(leader);
+        }
+        let status = response.status();
+        if status.is_success() {
+            return read(response).await.map_err(Miss::Unknown);
+        }
+        let body = response.into_body().collect().await.map(|body| body.to_bytes()).unwrap_or_default();
+        let Ok(problem) = serde_json::from_slice::<Box<Problem>>(&body) else {
+            let cause = format!("{} answered {status}, and not as keelq does", node.url);
+            return Err(if status.is_server_error() {
+                Miss::Unknown(cause)
+            } else {
+                Miss::Final(Error::Unreachable(cause))
+            });
+        };
+        Err(match problem.code {
+            Code::OutcomeUnknown => Miss::Unknown(format!("{} lost its leader during the call", node.url)),
+            Code::Unavailable => Miss::NotApplied(Error::Unreachable(problem.detail)),
+            Code::Overloaded => Miss::NotApplied(Error::Refused(problem)),
+            _ => Miss::Final(Error::Refused(problem)),
+        })
+    }
+
+    /// Returns when the node no longer answers at all.
+    async fn goes_silent(&self, node: &Arc<Node>) {
+        loop {
+            let since = Instant::now();
+            sleep(QUIET).await;
+            let _one_at_a_time = node.probing.lock().await;
+            if !node.was_heard_since(since) && (node.has_failed_since(since) || self.probe(node).await.is_err()) {
+                return self.nodes.failed(node);
+            }
+        }
+    }
+
+    /// Asks a node whether it is alive.
+    pub async fn probe(&self, node: &Node) -> Result<(), String> {
+        let read =
+            |response: Response<Incoming>| async { response.into_body().collect().await.map_err(|e| e.to_string()) };
+        match timeout(PROBE, self.try_on(node, &Request::read("/livez"), Bytes::new(), read)).await {
+            Ok(Ok(_)) => Ok(()),
+            Ok(Err(
+                Miss::Unknown(cause)
+                | Miss::Final(Error::Unreachable(cause))
+                | Miss::NotApplied(Error::Unreachable(cause)),
+            )) => Err(cause),
+            Ok(Err(Miss::Final(error) | Miss::NotApplied(error))) => Err(error.to_string()),
+            Err(_) => Err(format!("{} does not answer", node.url)),
+        }
+    }
+}
+
+fn build(node: &Node, request: &Request, body: Bytes) -> Result<hyper::Request<Full<Bytes>>> {
+    let mut builder = hyper::Request::builder().method(&request.method).uri(format!("{}{}", node.url, request.path));
+    if let Some(key) = &request.key {
+        let key = HeaderValue::from_bytes(key.as_bytes());
+        let key = key.map_err(|_| Error::Invalid("an idempotency key cannot have control characters".into()))?;
+        builder = builder.header(IDEMPOTENCY_KEY_HEADER, key);
+    }
+    builder.body(Full::new(body)).map_err(|error| Error::Invalid(format!("the call makes no valid URL: {error}")))
+}
+
+fn root_cause(error: &legacy::Error) -> String {
+    std::iter::successors(error.source(), |&cause| cause.source()).last().map_or(error.to_string(), ToString::to_string)
+}

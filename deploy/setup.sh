@@ -1,0 +1,89 @@
+#!/usr/bin/env bash
+# Installs what building keelq needs and is missing, and says so. With --linters, what `make lint` needs.
+#
+# The rocksdb crate needs libclang, and compiles RocksDB unless it is pointed at a built one. Where
+# micromamba, mamba or conda is at hand, this takes conda-forge's build of the same version, and writes
+# its path to .cargo/config.toml. KEELQ_ROCKSDB=source leaves that out.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+readonly rocksdb_version=11.8.1
+readonly config=.cargo/config.toml
+readonly stamp="# Written by deploy/setup.sh."
+
+say() { echo "setup: $*" >&2; }
+have() { command -v "$1" >/dev/null; }
+
+install_packages() {
+  (($# > 0)) || return 0
+  local line="apt-get update -qq && apt-get install -y -qq --no-install-recommends $*"
+  if ! have apt-get; then
+    say "install your system's equivalent of: $*"
+    exit 1
+  elif ((EUID == 0)); then
+    say "installing $*"
+    DEBIAN_FRONTEND=noninteractive sh -c "$line" >/dev/null
+  elif have sudo && { [[ -t 0 ]] || sudo -n true 2>/dev/null; }; then
+    say "installing $*, with sudo"
+    sudo DEBIAN_FRONTEND=noninteractive sh -c "$line" >/dev/null
+  else
+    say "$* must be installed first. As root, run: $line"
+    exit 1
+  fi
+}
+
+has_libclang() {
+  [[ -n ${LIBCLANG_PATH:-} ]] || compgen -G '/usr/lib/llvm-*/lib/libclang.so' >/dev/null ||
+    compgen -G '/usr/lib*/libclang.so*' >/dev/null
+}
+
+prebuilt_rocksdb() {
+  local prefix=${XDG_CACHE_HOME:-$HOME/.cache}/keelq/rocksdb-$rocksdb_version tool
+  if [[ ! -e $prefix/lib/librocksdb.so ]]; then
+    tool=$(type -P micromamba mamba conda | head -n 1) || true
+    [[ -n $tool ]] || return 1
+    say "installing RocksDB $rocksdb_version from conda-forge into $prefix"
+    "$tool" create -q -y -p "$prefix" -c conda-forge "rocksdb=$rocksdb_version" >/dev/null || return 1
+  fi
+  cat <<TOML
+$stamp
+[env]
+ROCKSDB_LIB_DIR = "$prefix/lib"
+
+[build]
+rustflags = ["-C", "link-arg=-Wl,-rpath,$prefix/lib"]
+TOML
+}
+
+if ! have cargo; then
+  say "Rust is missing; install it with rustup, and run this again"
+  exit 1
+fi
+
+missing=()
+if [[ ${1:-} == --linters ]]; then
+  have shellcheck || missing+=(shellcheck)
+  install_packages "${missing[@]}"
+  if ! cargo fmt --version >/dev/null 2>&1 || ! cargo clippy --version >/dev/null 2>&1; then
+    say "installing rustfmt and clippy"
+    rustup component add rustfmt clippy
+  fi
+  exit 0
+fi
+
+have c++ || missing+=(g++)
+has_libclang || missing+=(libclang-dev)
+install_packages "${missing[@]}"
+
+if [[ -e $config ]] && ! grep -qxF "$stamp" "$config"; then
+  exit 0 # Someone's own settings.
+fi
+if [[ ${KEELQ_ROCKSDB:-} != source ]] && settings=$(prebuilt_rocksdb); then
+  mkdir -p .cargo
+  [[ -e $config && $(<"$config") == "$settings" ]] || echo "$settings" >"$config"
+else
+  rm -f "$config"
+  if ! compgen -G 'target/*/build/librocksdb-sys-*/out/librocksdb.a' >/dev/null; then
+    say "RocksDB will be compiled, which takes over 20 minutes on two cores; with micromamba on the PATH it is downloaded"
+  fi
+fi

@@ -1,0 +1,247 @@
+//! A cluster of `keelq serve` processes.
+
+use std::fs::{self, File};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::path::{Path, PathBuf};
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use keelq_client::{Client, ClientOptions};
+use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
+use serde_json::Value;
+use tempfile::TempDir;
+use tokio::process::{Child, Command};
+use tokio::time::timeout;
+
+use crate::http::{self, Answer};
+use crate::network::Network;
+use crate::{PATIENCE, eventually};
+
+const CLIENT_PORT: u16 = 7420;
+const PEER_PORT: u16 = 7520;
+const PROXY_PORT: u16 = 7620;
+
+/// A program that was built beside this one.
+pub fn built(name: &str) -> Result<PathBuf> {
+    let own = std::env::current_exe()?;
+    let found = own.ancestors().skip(1).take(2).map(|dir| dir.join(name)).find(|path| path.is_file());
+    found.with_context(|| format!("{name} is not beside {}; build it with: make build", own.display()))
+}
+
+/// One node, running or not.
+pub struct Node {
+    pub name: String,
+    pub ip: IpAddr,
+    pub dir: PathBuf,
+    /// Added to the usual flags and environment at each start.
+    pub flags: Vec<String>,
+    pub env: Vec<(String, String)>,
+    process: Option<Child>,
+}
+
+impl Node {
+    /// Where its clients connect.
+    pub fn url(&self) -> String {
+        format!("http://{}:{CLIENT_PORT}", self.ip)
+    }
+
+    /// Where other nodes connect: its proxy.
+    pub fn peer_address(&self) -> SocketAddr {
+        (self.ip, PROXY_PORT).into()
+    }
+
+    /// Its process id, unless it has ended.
+    pub fn pid(&mut self) -> Option<u32> {
+        self.process.as_mut().and_then(|child| child.try_wait().ok()?.is_none().then(|| child.id())?)
+    }
+}
+
+/// The processes are killed when this is dropped. Their files are kept only after a panic or [`Cluster::keep`].
+pub struct Cluster {
+    pub nodes: Vec<Node>,
+    pub network: Network,
+    /// What every node gets as `--peers`.
+    pub peers: Vec<SocketAddr>,
+    keelq: PathBuf,
+    root: TempDir,
+    /// Holds a block of loopback addresses, so that clusters can run side by side on the usual ports.
+    block: TcpListener,
+    addresses_used: u8,
+}
+
+impl Cluster {
+    /// A cluster that is ready, of the `keelq` that was built beside this program.
+    pub async fn start(size: usize) -> Result<Self> {
+        let mut cluster = Self::plan(size, built("keelq")?).await?;
+        cluster.start_all().await?;
+        Ok(cluster)
+    }
+
+    /// A cluster whose nodes have not been started.
+    pub async fn plan(size: usize, keelq: PathBuf) -> Result<Self> {
+        let claim =
+            || TcpListener::bind((Ipv4Addr::new(127, rand::random_range(1..255), rand::random(), 254), CLIENT_PORT));
+        let block = (0..100).find_map(|_| claim().ok()).context("cannot bind any address in 127.0.0.0/8")?;
+        let root = TempDir::with_prefix("keelq-cluster-")?;
+        let (nodes, network, peers) = Default::default();
+        let mut cluster = Cluster { nodes, network, peers, keelq, root, block, addresses_used: 0 };
+        for _ in 0..size {
+            let index = cluster.add_node().await?;
+            cluster.peers.push(cluster.nodes[index].peer_address());
+        }
+        Ok(cluster)
+    }
+
+    /// Makes room for one more node, and gives its index. It is not started, nor listed in `peers`.
+    pub async fn add_node(&mut self) -> Result<usize> {
+        let (name, ip) = (format!("n{}", self.nodes.len() + 1), self.new_address().await?);
+        let dir = self.root.path().join(&name);
+        self.nodes.push(Node { name, ip, dir, flags: Vec::new(), env: Vec::new(), process: None });
+        Ok(self.nodes.len() - 1)
+    }
+
+    /// An address that no node has had, with its proxy.
+    pub async fn new_address(&mut self) -> Result<IpAddr> {
+        let IpAddr::V4(block) = self.block.local_addr()?.ip() else { anyhow::bail!("the block is not IPv4") };
+        self.addresses_used += 1;
+        ensure!(self.addresses_used < 254, "the block of addresses is used up");
+        let [a, b, c, _] = block.octets();
+        let ip = IpAddr::from([a, b, c, self.addresses_used]);
+        self.network.proxy((ip, PROXY_PORT).into(), (ip, PEER_PORT).into()).await?;
+        Ok(ip)
+    }
+
+    /// The directory with the nodes' data and logs.
+    pub fn root(&self) -> &Path {
+        self.root.path()
+    }
+
+    /// Leaves the files in place when the cluster is dropped.
+    pub fn keep(&mut self) {
+        self.root.disable_cleanup(true);
+    }
+
+    /// Starts a node, unless it is running.
+    pub fn start_node(&mut self, index: usize) -> Result<()> {
+        let (log, peers) = (self.log_path(index), Vec::from_iter(self.peers.iter().map(SocketAddr::to_string)));
+        let node = &mut self.nodes[index];
+        if node.pid().is_some() {
+            return Ok(());
+        }
+        let mut command = Command::new(&self.keelq);
+        command.args(["serve", "--name", &node.name, "--peers", &peers.join(",")]).arg("--data-dir").arg(&node.dir);
+        command
+            .arg(format!("--listen={}:{CLIENT_PORT}", node.ip))
+            .arg(format!("--peer-listen={}:{PEER_PORT}", node.ip));
+        command.arg(format!("--peer-advertise={}", node.peer_address())).args(&node.flags).envs(node.env.clone());
+        command.stdin(Stdio::null()).stderr(File::options().create(true).append(true).open(log)?).kill_on_drop(true);
+        // SAFETY: the closure makes one system call, and neither allocates nor locks.
+        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+        node.process = Some(command.spawn().with_context(|| format!("cannot run {}", self.keelq.display()))?);
+        Ok(())
+    }
+
+    /// Starts the nodes that are not running, and waits until all are ready.
+    pub async fn start_all(&mut self) -> Result<()> {
+        (0..self.nodes.len()).try_for_each(|index| self.start_node(index))?;
+        for index in 0..self.nodes.len() {
+            self.until_ready(index).await?;
+        }
+        Ok(())
+    }
+
+    /// Waits until a node is a voter that has caught up.
+    pub async fn until_ready(&self, index: usize) -> Result<()> {
+        let is_ready =
+            async || self.call(index, "GET /readyz", Value::Null).await.ok().filter(|reply| reply.status == 200);
+        eventually(&format!("{} is ready", self.nodes[index].name), is_ready).await.map(drop)
+    }
+
+    /// Signals a node, if it is running.
+    pub fn signal(&mut self, index: usize, signal: Signal) -> Result<()> {
+        let pid = self.nodes[index].pid().and_then(|pid| Pid::from_raw(pid as i32));
+        Ok(pid.map_or(Ok(()), |pid| kill_process(pid, signal))?)
+    }
+
+    /// Waits for a node's process to end.
+    pub async fn exit_of(&mut self, index: usize) -> Result<ExitStatus> {
+        let process = self.nodes[index].process.as_mut().context("the node was never started")?;
+        Ok(timeout(PATIENCE, process.wait()).await.context("the node did not end")??)
+    }
+
+    /// `kill -9`, of all the given nodes at once.
+    pub async fn kill(&mut self, indexes: &[usize]) -> Result<()> {
+        indexes.iter().try_for_each(|&index| self.signal(index, Signal::KILL))?;
+        for &index in indexes {
+            self.exit_of(index).await?;
+        }
+        Ok(())
+    }
+
+    /// Kills a node and deletes all that it had.
+    pub async fn wipe(&mut self, index: usize) -> Result<()> {
+        self.kill(&[index]).await?;
+        Ok(fs::remove_dir_all(&self.nodes[index].dir)?)
+    }
+
+    /// Cuts both ways between a node and every other.
+    pub fn isolate(&self, index: usize) {
+        let own = self.nodes[index].ip;
+        for other in self.nodes.iter().filter(|other| other.ip != own) {
+            self.network.cut(own, other.ip);
+            self.network.cut(other.ip, own);
+        }
+    }
+
+    /// A node that says that it leads, once there is one.
+    pub async fn leader(&self) -> Result<usize> {
+        eventually("there is a leader", async || self.leader_now().await).await
+    }
+
+    /// A node that says that it leads, if one does.
+    pub async fn leader_now(&self) -> Option<usize> {
+        let claims = self.nodes.iter().enumerate().map(async |(index, node)| {
+            let reply =
+                timeout(Duration::from_millis(500), self.call(index, "GET /livez", Value::Null)).await.ok()?.ok()?;
+            (*reply.headers.get("keelq-leader")? == node.url()).then_some(index)
+        });
+        futures_util::future::join_all(claims).await.into_iter().flatten().next()
+    }
+
+    /// A client that knows every node.
+    pub fn client(&self) -> Result<Client> {
+        Ok(Client::new(self.nodes.iter().map(Node::url), ClientOptions::default().patience(PATIENCE))?)
+    }
+
+    /// One try of a call, such as `GET /livez`, on one node. `Value::Null` is no body.
+    pub async fn call(&self, index: usize, route: &str, body: Value) -> Result<Answer> {
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        timeout(PATIENCE, http::call(&self.nodes[index].url(), route, None, body)).await?
+    }
+
+    /// All that a node has logged, in all its runs.
+    pub fn log(&self, index: usize) -> String {
+        fs::read_to_string(self.log_path(index)).unwrap_or_default()
+    }
+
+    fn log_path(&self, index: usize) -> PathBuf {
+        self.root.path().join(format!("{}.log", self.nodes[index].name))
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        // The processes must be gone before their files are.
+        for index in 0..self.nodes.len() {
+            self.signal(index, Signal::KILL).ok();
+            while self.nodes[index].pid().is_some() {
+                std::thread::sleep(Duration::from_millis(2));
+            }
+        }
+        if std::thread::panicking() {
+            self.keep();
+            eprintln!("the cluster's files and logs are in {}", self.root().display());
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! One HTTP call to one node, with no retries: what curl would see.
+
+use anyhow::Result;
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper::{HeaderMap, Request};
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::TokioExecutor;
+use serde_json::Value;
+
+/// A reply.
+#[derive(Debug)]
+pub struct Answer {
+    pub status: u16,
+    pub headers: HeaderMap,
+    pub body: Value,
+}
+
+impl Answer {
+    /// The status, and the code if it is a problem.
+    pub fn code(&self) -> (u16, &str) {
+        (self.status, self.body["code"].as_str().unwrap_or_default())
+    }
+}
+
+/// `route` is a method and a path, such as `GET /livez`. Dropping the future hangs up.
+pub async fn call(url: &str, route: &str, key: Option<&str>, body: impl Into<Bytes>) -> Result<Answer> {
+    let (method, path) = route.split_once(' ').unwrap_or(("POST", route));
+    let request = Request::builder().method(method).uri(format!("{url}{path}"));
+    let request = key.iter().fold(request, |request, key| request.header("Idempotency-Key", *key));
+    let client = Client::builder(TokioExecutor::new()).build_http();
+    let (parts, body) = client.request(request.body(Full::new(body.into()))?).await?.into_parts();
+    let body = serde_json::from_slice(&body.collect().await?.to_bytes())?;
+    Ok(Answer { status: parts.status.as_u16(), headers: parts.headers, body })
+}

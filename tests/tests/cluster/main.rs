@@ -1,0 +1,48 @@
+//! Tests on real processes, through the public API.
+
+mod api;
+mod client;
+mod command_line;
+mod disks;
+mod examples;
+mod failover;
+mod members;
+mod waiting;
+
+use std::time::Duration;
+
+use keelq_chaos::cluster::Cluster;
+use keelq_client::api::{Counts, QueueOptions};
+use keelq_client::{Client, Queue};
+
+const NO_WAIT: Duration = Duration::ZERO;
+const SECOND: Duration = Duration::from_secs(1);
+
+/// A ready cluster with the queue `jobs`, whose failed messages come back at once.
+async fn with_jobs(size: usize) -> (Cluster, Client, Queue) {
+    let cluster = Cluster::start(size).await.unwrap();
+    let client = cluster.client().unwrap();
+    let jobs = client.queue("jobs");
+    jobs.create(QueueOptions { retry_delay: Some(NO_WAIT.into()), ..Default::default() }).await.unwrap();
+    (cluster, client, jobs)
+}
+
+async fn counts(queue: &Queue) -> Counts {
+    queue.info().await.unwrap().counts
+}
+
+async fn drain(queue: &Queue) -> Vec<String> {
+    let messages = queue.dequeue().immediate().wait(NO_WAIT).max(10_000).await.unwrap().messages;
+    messages.iter().map(|message| message.text()).collect()
+}
+
+async fn assert_consistent(client: &Client) {
+    let verified = client.verify().await.unwrap();
+    assert!(verified.consistent, "{verified:?}");
+}
+
+/// The leader, and a follower.
+async fn roles(cluster: &Cluster) -> (usize, usize) {
+    let leader = cluster.leader().await.unwrap();
+    (leader, (leader + 1) % cluster.nodes.len())
+}
