@@ -14,6 +14,8 @@ use tempfile::TempDir;
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
+use crate::clock::Clock;
+use crate::disk::Disk;
 use crate::http::{self, Answer};
 use crate::network::Network;
 use crate::{PATIENCE, eventually};
@@ -29,15 +31,29 @@ pub fn built(name: &str) -> Result<PathBuf> {
     found.with_context(|| format!("{name} is not beside {}; build it with: make build", own.display()))
 }
 
+/// One of these nodes that says that it leads, if one does.
+pub async fn leader_among(urls: &[String]) -> Option<usize> {
+    let claims = urls.iter().enumerate().map(|(index, url)| {
+        Box::pin(async move {
+            let reply = timeout(Duration::from_millis(300), http::call(url, "GET /livez", None, "")).await??;
+            reply.headers.get("keelq-leader").filter(|leader| *leader == url).map(|_| index).context("it does not lead")
+        })
+    });
+    futures_util::future::select_ok(claims).await.ok().map(|(index, _)| index)
+}
+
 /// One node, running or not.
 pub struct Node {
     pub name: String,
     pub ip: IpAddr,
     pub dir: PathBuf,
-    /// Added to the usual flags and environment at each start.
+    /// Added to the usual flags at each start.
     pub flags: Vec<String>,
-    pub env: Vec<(String, String)>,
+    pub clock: Option<Clock>,
+    pub disk: Option<Disk>,
     process: Option<Child>,
+    /// How long its log was when it was last started.
+    log_start: usize,
 }
 
 impl Node {
@@ -54,6 +70,11 @@ impl Node {
     /// Its process id, unless it has ended.
     pub fn pid(&mut self) -> Option<u32> {
         self.process.as_mut().and_then(|child| child.try_wait().ok()?.is_none().then(|| child.id())?)
+    }
+
+    /// How its process ended, if it has, and nobody has asked or waited before.
+    pub fn take_exit(&mut self) -> Option<ExitStatus> {
+        self.process.as_mut()?.try_wait().ok()?.inspect(|_| self.process = None)
     }
 }
 
@@ -97,8 +118,31 @@ impl Cluster {
     pub async fn add_node(&mut self) -> Result<usize> {
         let (name, ip) = (format!("n{}", self.nodes.len() + 1), self.new_address().await?);
         let dir = self.root.path().join(&name);
-        self.nodes.push(Node { name, ip, dir, flags: Vec::new(), env: Vec::new(), process: None });
+        let (flags, clock, disk, process, log_start) = Default::default();
+        self.nodes.push(Node { name, ip, dir, flags, clock, disk, process, log_start });
         Ok(self.nodes.len() - 1)
+    }
+
+    /// Gives every node a wall clock of its own, before it is started.
+    pub fn give_clocks(&mut self) -> Result<()> {
+        for node in &mut self.nodes {
+            node.clock = Some(Clock::create(&self.root.path().join(format!("{}.clock", node.name)))?);
+        }
+        Ok(())
+    }
+
+    /// Gives every node a disk of its own, before it is started.
+    pub fn give_disks(&mut self, bytes: u64) -> Result<()> {
+        for node in &mut self.nodes {
+            node.disk = Some(Disk::create(&node.dir, bytes)?);
+            node.dir.push("data");
+        }
+        Ok(())
+    }
+
+    /// The disk that a node was given.
+    pub fn disk(&self, index: usize) -> Result<&Disk> {
+        self.nodes[index].disk.as_ref().context("the node has no disk of its own")
     }
 
     /// An address that no node has had, with its proxy.
@@ -124,17 +168,18 @@ impl Cluster {
 
     /// Starts a node, unless it is running.
     pub fn start_node(&mut self, index: usize) -> Result<()> {
-        let (log, peers) = (self.log_path(index), Vec::from_iter(self.peers.iter().map(SocketAddr::to_string)));
-        let node = &mut self.nodes[index];
-        if node.pid().is_some() {
+        if self.nodes[index].pid().is_some() {
             return Ok(());
         }
-        let mut command = Command::new(&self.keelq);
+        let (log, peers) = (self.log_path(index), Vec::from_iter(self.peers.iter().map(SocketAddr::to_string)));
+        self.nodes[index].log_start = self.log(index).len();
+        let (node, mut command) = (&mut self.nodes[index], Command::new(&self.keelq));
+        command.envs(node.clock.iter().flat_map(Clock::env));
         command.args(["serve", "--name", &node.name, "--peers", &peers.join(",")]).arg("--data-dir").arg(&node.dir);
         command
             .arg(format!("--listen={}:{CLIENT_PORT}", node.ip))
             .arg(format!("--peer-listen={}:{PEER_PORT}", node.ip));
-        command.arg(format!("--peer-advertise={}", node.peer_address())).args(&node.flags).envs(node.env.clone());
+        command.arg(format!("--peer-advertise={}", node.peer_address())).args(&node.flags);
         command.stdin(Stdio::null()).stderr(File::options().create(true).append(true).open(log)?).kill_on_drop(true);
         // SAFETY: the closure makes one system call, and neither allocates nor locks.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
@@ -153,9 +198,13 @@ impl Cluster {
 
     /// Waits until a node is a voter that has caught up.
     pub async fn until_ready(&self, index: usize) -> Result<()> {
-        let is_ready =
-            async || self.call(index, "GET /readyz", Value::Null).await.ok().filter(|reply| reply.status == 200);
-        eventually(&format!("{} is ready", self.nodes[index].name), is_ready).await.map(drop)
+        let is_ready = async || self.is_ready(index).await.then_some(());
+        eventually(&format!("{} is ready", self.nodes[index].name), is_ready).await
+    }
+
+    /// Whether a node is a voter that has caught up.
+    pub async fn is_ready(&self, index: usize) -> bool {
+        self.call(index, "GET /readyz", Value::Null).await.is_ok_and(|reply| reply.status == 200)
     }
 
     /// Signals a node, if it is running.
@@ -166,7 +215,7 @@ impl Cluster {
 
     /// Waits for a node's process to end.
     pub async fn exit_of(&mut self, index: usize) -> Result<ExitStatus> {
-        let process = self.nodes[index].process.as_mut().context("the node was never started")?;
+        let mut process = self.nodes[index].process.take().context("the node is not running")?;
         Ok(timeout(PATIENCE, process.wait()).await.context("the node did not end")??)
     }
 
@@ -174,15 +223,25 @@ impl Cluster {
     pub async fn kill(&mut self, indexes: &[usize]) -> Result<()> {
         indexes.iter().try_for_each(|&index| self.signal(index, Signal::KILL))?;
         for &index in indexes {
-            self.exit_of(index).await?;
+            if self.nodes[index].process.is_some() {
+                self.exit_of(index).await?;
+            }
         }
         Ok(())
+    }
+
+    /// Cuts the power of the given nodes, and leaves them ready to be started.
+    pub async fn lose_power(&mut self, indexes: &[usize]) -> Result<()> {
+        indexes.iter().try_for_each(|&index| self.disk(index)?.cut_power())?;
+        self.kill(indexes).await?;
+        indexes.iter().try_for_each(|&index| self.disk(index)?.restore_power())
     }
 
     /// Kills a node and deletes all that it had.
     pub async fn wipe(&mut self, index: usize) -> Result<()> {
         self.kill(&[index]).await?;
-        Ok(fs::remove_dir_all(&self.nodes[index].dir)?)
+        let dir = &self.nodes[index].dir;
+        Ok(if dir.exists() { fs::remove_dir_all(dir) } else { Ok(()) }?)
     }
 
     /// Cuts both ways between a node and every other.
@@ -201,17 +260,17 @@ impl Cluster {
 
     /// A node that says that it leads, if one does.
     pub async fn leader_now(&self) -> Option<usize> {
-        let claims = self.nodes.iter().enumerate().map(async |(index, node)| {
-            let reply =
-                timeout(Duration::from_millis(500), self.call(index, "GET /livez", Value::Null)).await.ok()?.ok()?;
-            (*reply.headers.get("keelq-leader")? == node.url()).then_some(index)
-        });
-        futures_util::future::join_all(claims).await.into_iter().flatten().next()
+        leader_among(&self.urls()).await
+    }
+
+    /// Where the nodes' clients connect.
+    pub fn urls(&self) -> Vec<String> {
+        self.nodes.iter().map(Node::url).collect()
     }
 
     /// A client that knows every node.
     pub fn client(&self) -> Result<Client> {
-        Ok(Client::new(self.nodes.iter().map(Node::url), ClientOptions::default().patience(PATIENCE))?)
+        Ok(Client::new(self.urls(), ClientOptions::default().patience(PATIENCE))?)
     }
 
     /// One try of a call, such as `GET /livez`, on one node. `Value::Null` is no body.
@@ -225,6 +284,11 @@ impl Cluster {
         fs::read_to_string(self.log_path(index)).unwrap_or_default()
     }
 
+    /// What a node has logged since it was last started.
+    pub fn last_log(&self, index: usize) -> String {
+        self.log(index).get(self.nodes[index].log_start..).unwrap_or_default().to_owned()
+    }
+
     fn log_path(&self, index: usize) -> PathBuf {
         self.root.path().join(format!("{}.log", self.nodes[index].name))
     }
@@ -235,6 +299,7 @@ impl Drop for Cluster {
         // The processes must be gone before their files are.
         for index in 0..self.nodes.len() {
             self.signal(index, Signal::KILL).ok();
+            self.nodes[index].disk.iter().for_each(|disk| drop(disk.stall(false)));
             while self.nodes[index].pid().is_some() {
                 std::thread::sleep(Duration::from_millis(2));
             }

@@ -33,3 +33,8 @@ pub async fn call(url: &str, route: &str, key: Option<&str>, body: impl Into<Byt
     let body = serde_json::from_slice(&body.collect().await?.to_bytes())?;
     Ok(Answer { status: parts.status.as_u16(), headers: parts.headers, body })
 }
+
+/// Whether a call failed before the node could have seen it.
+pub fn was_not_sent(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<hyper_util::client::legacy::Error>().is_some_and(|error| error.is_connect())
+}

@@ -2,10 +2,18 @@
 //!
 //! Every process that is signalled here was started here, and every connection goes to loopback.
 
+pub mod check;
+pub mod clock;
 pub mod cluster;
+pub mod disk;
+pub mod faults;
+pub mod history;
 pub mod http;
 pub mod network;
 pub mod pipeline;
+pub mod run;
+pub mod timeline;
+mod workload;
 
 use std::time::Duration;
 

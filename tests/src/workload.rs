@@ -1,0 +1,351 @@
+//! Clients that use the queues in every way that the checker knows, and record what they see.
+
+use std::future::IntoFuture;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures_util::future::join_all;
+use keelq_client::api::{QueueOptions, Retries, SubscriberOptions};
+use keelq_client::{Client, ClientOptions, Message, Transaction};
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+use serde_json::json;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use crate::history::{Dequeue, Event, Got, Outcome, Recorder, Sent, Settle, Time};
+use crate::{eventually, http};
+
+/// Every lease and transaction lasts this long, so that what a dead client held soon comes back.
+const HOLD: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_millis(300);
+/// How often a client dies in the middle of a call, or between two.
+const MORTALITY: f64 = 0.01;
+
+const QUEUES: [&str; 8] = ["plain", "orders", "invoices", "parcels", "topic", "keyed", "delayed", "probe"];
+const SUBSCRIBERS: [&str; 2] = ["all", "odd"];
+
+/// What one client does, again and again.
+#[derive(Clone, Copy)]
+enum Role {
+    Produce(&'static str),
+    /// Gives each call one try on any node, as curl would.
+    ProduceOnce,
+    Consume(&'static str, Option<&'static str>),
+    /// Turns orders into invoices and parcels in an open transaction.
+    Transact,
+    /// The same, in one call.
+    PassOn,
+    /// Looks on every node for what it has just enqueued or consumed.
+    Probe,
+}
+
+const ROLES: &[Role] = {
+    use Role::*;
+    &[
+        Produce("plain"),
+        ProduceOnce,
+        Consume("plain", None),
+        Consume("plain", None),
+        Produce("orders"),
+        Transact,
+        Transact,
+        PassOn,
+        Consume("invoices", None),
+        Consume("parcels", None),
+        Produce("topic"),
+        Consume("topic", Some(SUBSCRIBERS[0])),
+        Consume("topic", Some(SUBSCRIBERS[1])),
+        Produce("keyed"),
+        Produce("keyed"),
+        Consume("keyed", None),
+        Consume("keyed", None),
+        Produce("delayed"),
+        Consume("delayed", None),
+        Probe,
+    ]
+};
+
+/// The clients, running.
+pub struct Workload {
+    client: Client,
+    phase: Arc<Phase>,
+    producers: JoinSet<()>,
+    consumers: JoinSet<()>,
+}
+
+#[derive(Default)]
+struct Phase {
+    is_draining: AtomicBool,
+    is_over: AtomicBool,
+}
+
+impl Workload {
+    /// Creates the queues and starts the clients. `urls` are all the nodes that there may ever be.
+    pub async fn start(urls: Vec<String>, recorder: &Recorder, seed: u64) -> Result<Self> {
+        let connect = |patience| Client::new(&urls, ClientOptions::default().patience(patience));
+        // A hasty client gives up in most outages, and leaves calls whose outcome is unknown.
+        let clients = [connect(crate::PATIENCE)?, connect(Duration::from_millis(300))?];
+        create_queues(&clients[0]).await?;
+        let (phase, mut producers, mut consumers) = <(Arc<Phase>, JoinSet<()>, JoinSet<()>)>::default();
+        for (index, &role) in ROLES.iter().enumerate() {
+            let (rng, name) = (StdRng::seed_from_u64(seed ^ (index as u64 + 1) << 32), format!("c{index}"));
+            let (clients, urls, recorder, phase) = (clients.clone(), urls.clone(), recorder.clone(), phase.clone());
+            let actor = Actor { clients, urls, recorder, phase, rng, name, serial: 0 };
+            if role.produces() { &mut producers } else { &mut consumers }.spawn(actor.act(role));
+        }
+        Ok(Workload { client: clients[0].clone(), phase, producers, consumers })
+    }
+
+    /// Stops the producers, and lets the consumers empty every queue.
+    pub async fn drain(self) -> Result<()> {
+        self.phase.is_draining.store(true, SeqCst);
+        self.producers.join_all().await;
+        // Orders come before the queues that they are passed on to.
+        let are_empty = async || {
+            for queue in QUEUES {
+                self.client.queue(queue).info().await.ok().filter(|queue| queue.counts == Default::default())?;
+            }
+            Some(())
+        };
+        let drained = eventually("the queues are empty", are_empty).await;
+        self.phase.is_over.store(true, SeqCst);
+        self.consumers.join_all().await;
+        drained
+    }
+}
+
+async fn create_queues(client: &Client) -> Result<()> {
+    for queue in QUEUES {
+        let mut options: QueueOptions = serde_json::from_value(json!({"multiple_consumers": queue == "topic"}))?;
+        (options.max_retries, options.retry_delay) = (Some(Retries::Forever), Some(Duration::ZERO.into()));
+        client.queue(queue).create(options).await?;
+    }
+    for (name, rule) in SUBSCRIBERS.into_iter().zip([None, Some("headers.odd = true".to_owned())]) {
+        client.queue("topic").subscribe(name, SubscriberOptions { rule, ..Default::default() }).await?;
+    }
+    Ok(())
+}
+
+impl Role {
+    fn produces(self) -> bool {
+        matches!(self, Role::Produce(_) | Role::ProduceOnce)
+    }
+}
+
+struct Actor {
+    clients: [Client; 2],
+    urls: Vec<String>,
+    recorder: Recorder,
+    phase: Arc<Phase>,
+    rng: StdRng,
+    name: String,
+    serial: u64,
+}
+
+impl Actor {
+    async fn act(mut self, role: Role) {
+        let phase = self.phase.clone();
+        while !(if role.produces() { &phase.is_draining } else { &phase.is_over }).load(SeqCst) {
+            match role {
+                Role::Produce(queue) => self.produce(queue).await,
+                Role::ProduceOnce => self.produce_once().await,
+                Role::Consume(queue, consumer) => self.consume(queue, consumer).await,
+                Role::Transact => self.transact().await,
+                Role::PassOn => self.pass_on().await,
+                Role::Probe if phase.is_draining.load(SeqCst) => self.consume("probe", None).await,
+                Role::Probe => self.probe().await,
+            }
+            sleep(Duration::from_millis(self.rng.random_range(0..if role.produces() { 60 } else { 20 }))).await;
+        }
+    }
+
+    async fn produce(&mut self, queue: &str) {
+        let count = self.rng.random_range(1..4);
+        let sent = Vec::from_iter((0..count).map(|_| self.invent(queue)));
+        self.enqueue(queue, sent, None).await;
+    }
+
+    async fn produce_once(&mut self) {
+        let (sent, start) = (self.invent("plain"), self.recorder.now());
+        let body = json!({"messages": [self.message(&sent)]}).to_string();
+        let url = self.urls.choose(&mut self.rng).cloned().unwrap_or_default();
+        let outcome = match timeout(HOLD, http::call(&url, "/v1/queues/plain/enqueue", None, body)).await {
+            Ok(Ok(answer)) if answer.status == 200 => Outcome::Confirmed,
+            Ok(Ok(answer)) if answer.status != 504 => Outcome::Refused,
+            Ok(Err(error)) if http::was_not_sent(&error) => Outcome::Refused,
+            _ => Outcome::Unknown,
+        };
+        self.recorder.record(start, outcome, Event::Enqueue { queue: "plain".into(), messages: vec![sent], txn: None });
+    }
+
+    async fn consume(&mut self, queue: &str, consumer: Option<&str>) {
+        let receipts = receipts(&self.dequeue(queue, consumer, None).await);
+        if receipts.is_empty() || self.dies() {
+            return;
+        }
+        let (client, fails) = (self.client(), self.rng.random_bool(0.05));
+        let (start, outcome, reply) = match fails {
+            true => self.call(client.nack(&receipts)).await,
+            false => self.call(client.ack(&receipts)).await,
+        };
+        let settle = Settle { receipts, stale: reply.unwrap_or_default().stale, txn: None };
+        self.recorder.record(start, outcome, if fails { Event::Nack(settle) } else { Event::Ack(settle) });
+    }
+
+    async fn transact(&mut self) {
+        let Ok(txn) = self.client().begin_with_timeout(HOLD).await else { return };
+        let (id, orders) = (txn.id().to_string(), self.dequeue("orders", None, Some(&txn)).await);
+        let mut is_whole = !orders.is_empty();
+        for queue in ["invoices", "parcels"] {
+            let sent = Vec::from_iter(orders.iter().map(|_| self.invent(queue)));
+            is_whole = is_whole && self.enqueue(queue, sent, Some(&txn)).await == Outcome::Confirmed;
+        }
+        if self.dies() {
+            txn.detach();
+            return;
+        }
+        let began = self.recorder.now();
+        if is_whole && self.rng.random_bool(0.95) {
+            let (start, outcome, _) = self.call(txn.commit()).await;
+            self.recorder.record(start, outcome, Event::Commit { txn: id.clone() });
+            if outcome == Outcome::Confirmed {
+                return;
+            }
+        }
+        // The client sends it when the transaction is dropped.
+        self.recorder.record(began, Outcome::Unknown, Event::Rollback { txn: id });
+    }
+
+    async fn pass_on(&mut self) {
+        let receipts = receipts(&self.dequeue("orders", None, None).await);
+        if receipts.is_empty() {
+            return;
+        }
+        let (txn, mut call) = (self.unique(), self.client().commit().ack(&receipts));
+        let mut parts = vec![Event::Ack(Settle { receipts, stale: Vec::new(), txn: Some(txn.clone()) })];
+        for queue in ["invoices", "parcels"] {
+            let sent = self.invent(queue);
+            call = call.enqueue(queue, [self.message(&sent)]);
+            parts.push(Event::Enqueue { queue: queue.into(), messages: vec![sent], txn: Some(txn.clone()) });
+        }
+        let (start, outcome, _) = self.call(call).await;
+        parts.into_iter().for_each(|part| self.recorder.record(start, Outcome::Confirmed, part));
+        self.recorder.record(start, outcome, Event::Commit { txn });
+    }
+
+    async fn probe(&mut self) {
+        let sent = self.invent("probe");
+        self.enqueue("probe", vec![sent.clone()], None).await;
+        self.look_everywhere(&sent.value).await;
+        self.consume("probe", None).await;
+        self.look_everywhere(&sent.value).await;
+    }
+
+    async fn look_everywhere(&self, value: &str) {
+        let (route, start) = (format!("GET /v1/tables/probe/messages?correlation={value}"), self.recorder.now());
+        let look = async |url: &String| {
+            let answer = timeout(POLL, http::call(url, &route, None, "")).await.ok()?.ok()?;
+            let found = !answer.body["messages"].as_array()?.is_empty();
+            let read = Event::Read { queue: "probe".into(), consumer: None, value: value.into(), found };
+            self.recorder.record(start, Outcome::Confirmed, read);
+            Some(())
+        };
+        join_all(self.urls.iter().map(look)).await;
+    }
+
+    async fn enqueue(&mut self, queue: &str, messages: Vec<Sent>, txn: Option<&Transaction>) -> Outcome {
+        let call = self.client().queue(queue).enqueue_all(messages.iter().map(|sent| self.message(sent)));
+        let (start, outcome, _) = self.call(txn.into_iter().fold(call, |call, txn| call.within(txn))).await;
+        let txn = txn.map(|txn| txn.id().to_string());
+        self.recorder.record(start, outcome, Event::Enqueue { queue: queue.into(), messages, txn });
+        outcome
+    }
+
+    async fn dequeue(&mut self, queue: &str, consumer: Option<&str>, txn: Option<&Transaction>) -> Vec<Got> {
+        let max = self.rng.random_range(1..40);
+        let call = self.client().queue(queue).dequeue().wait(POLL).max(max);
+        let call = consumer.into_iter().fold(call, |call, consumer| call.consumer(consumer));
+        let (start, outcome, reply) = match txn {
+            Some(txn) => self.call(call.within(txn)).await,
+            None => self.call(call.lease(HOLD)).await,
+        };
+        let got = reply.unwrap_or_default().messages.into_iter();
+        let messages = Vec::from_iter(got.map(|got| Got { value: value_in(&got.text()), receipt: got.receipt }));
+        let dequeue = Dequeue {
+            queue: queue.into(),
+            consumer: consumer.map(Into::into),
+            txn: txn.map(|txn| txn.id().to_string()),
+            immediate: false,
+            lease: Some(HOLD.as_secs_f64()),
+            max: Some(max),
+            messages: messages.clone(),
+        };
+        self.recorder.record(start, outcome, Event::Dequeue(dequeue));
+        messages
+    }
+
+    /// Makes a call, and now and then dies during it.
+    async fn call<T>(&mut self, call: impl IntoFuture<Output = keelq_client::Result<T>>) -> (Time, Outcome, Option<T>) {
+        let life =
+            if self.dies() { Duration::from_micros(self.rng.random_range(0..3_000)) } else { 2 * crate::PATIENCE };
+        let start = self.recorder.now();
+        match timeout(life, call).await {
+            Ok(Ok(reply)) => (start, Outcome::Confirmed, Some(reply)),
+            Ok(Err(error)) if !error.is_outcome_unknown() => (start, Outcome::Refused, None),
+            _ => (start, Outcome::Unknown, None),
+        }
+    }
+
+    fn dies(&mut self) -> bool {
+        self.rng.random_bool(MORTALITY) && !self.phase.is_draining.load(SeqCst)
+    }
+
+    fn client(&mut self) -> Client {
+        self.clients[usize::from(self.rng.random_bool(0.2))].clone()
+    }
+
+    fn unique(&mut self) -> String {
+        self.serial += 1;
+        format!("{}-{}", self.name, self.serial)
+    }
+
+    fn invent(&mut self, queue: &str) -> Sent {
+        let mut sent = Sent { value: self.unique(), ..Sent::default() };
+        match queue {
+            "topic" => {
+                sent.consumers.extend(SUBSCRIBERS[..self.rng.random_range(1..=2)].iter().map(|it| it.to_string()))
+            }
+            "keyed" => sent.key = Some(format!("k{}", self.rng.random_range(0..12))),
+            "delayed" => sent.delay = Some(f64::from(self.rng.random_range(1..3_000)) / 1e3),
+            _ => {}
+        }
+        sent
+    }
+
+    fn message(&mut self, sent: &Sent) -> Message {
+        let length = if self.rng.random_bool(0.02) { 1_000 } else { 4 };
+        let mut message = Message::text(payload(&sent.value, length)).correlation(&sent.value);
+        (message.ordering_key, message.delay) =
+            (sent.key.clone(), sent.delay.map(|it| Duration::from_secs_f64(it).into()));
+        message.priority(self.rng.random_range(0..3)).header("odd", sent.consumers.len() == 2)
+    }
+}
+
+/// A value, repeated, so that a change anywhere in a payload makes it a message that nobody sent.
+fn payload(value: &str, length: usize) -> String {
+    vec![value; length].join(" ")
+}
+
+fn value_in(text: &str) -> String {
+    let first = text.split(' ').next().unwrap_or_default();
+    if text.split(' ').all(|word| word == first) { first } else { text }.to_owned()
+}
+
+fn receipts(messages: &[Got]) -> Vec<String> {
+    messages.iter().filter_map(|got| got.receipt.clone()).collect()
+}
