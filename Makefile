@@ -10,6 +10,7 @@ dev: build ## Three nodes on ports 7420 to 7422, until Ctrl-C
 
 # Each cluster test runs several processes, and too many at once would starve them.
 test: build ## Every test
+	@deploy/setup.sh --tests
 	cargo test --workspace --locked -- --test-threads=$${TEST_THREADS:-2}
 
 lint: setup ## The formatter and the linters

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs what building keelq needs and is missing, and says so. With --linters, what `make lint` needs.
+# Installs what building keelq needs and is missing, and says so. With --linters, what `make lint`
+# needs, and with --tests, what `make test` does.
 #
 # The rocksdb crate needs libclang, and compiles RocksDB unless it is pointed at a built one. Where
 # micromamba, mamba or conda is at hand, this takes conda-forge's build of the same version, and writes
@@ -68,6 +69,12 @@ if [[ ${1:-} == --linters ]]; then
     say "installing rustfmt and clippy"
     rustup component add rustfmt clippy
   fi
+  exit 0
+fi
+
+if [[ ${1:-} == --tests ]]; then
+  compgen -G '/usr/lib*/faketime' >/dev/null || compgen -G '/usr/lib/*/faketime' >/dev/null || missing+=(libfaketime)
+  install_packages "${missing[@]}"
   exit 0
 fi
 

@@ -107,6 +107,11 @@ codes! {
 }
 
 impl Code {
+    /// Whether it says nothing of the call itself, which may succeed when it is tried again.
+    pub fn is_transient(self) -> bool {
+        matches!(self, Code::Overloaded | Code::Unavailable | Code::OutcomeUnknown)
+    }
+
     /// A problem with this code. `detail` names the thing, the cause and the cure.
     pub fn because(self, detail: impl Into<String>) -> Problem {
         Problem {

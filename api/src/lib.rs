@@ -27,5 +27,10 @@ pub use words::*;
 /// The request header that makes a write safe to repeat.
 pub const IDEMPOTENCY_KEY_HEADER: &str = "idempotency-key";
 
+/// The request header, with the value `true`, that says that an earlier try of the call may still be on its way.
+///
+/// The answer is then final even if it is empty or a refusal, so that the earlier try cannot take effect unseen.
+pub const REPEAT_HEADER: &str = "keelq-repeat";
+
 /// The reply header that holds the leader's URL.
 pub const LEADER_HEADER: &str = "keelq-leader";

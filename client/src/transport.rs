@@ -11,7 +11,7 @@ use hyper::header::HeaderValue;
 use hyper::{Method, Response};
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
-use keelq_api::{Code, IDEMPOTENCY_KEY_HEADER, LEADER_HEADER, Problem, Uuid};
+use keelq_api::{Code, IDEMPOTENCY_KEY_HEADER, LEADER_HEADER, Problem, REPEAT_HEADER, Uuid};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -89,7 +89,7 @@ impl Transport {
             let (node, began) = (self.nodes.current(), Instant::now());
             let miss = tokio::select! {
                 biased;
-                result = self.try_on(&node, request, body(), &read) => match result {
+                result = self.try_on(&node, request, doubt.is_some(), body(), &read) => match result {
                     Ok(reply) => return Ok(reply),
                     Err(miss) => miss,
                 },
@@ -119,13 +119,15 @@ impl Transport {
         &self,
         node: &Node,
         request: &Request,
+        is_repeat: bool,
         body: Bytes,
         read: impl Fn(Response<Incoming>) -> F,
     ) -> Result<R, Miss> {
-        let response = self.http.request(build(node, request, body).map_err(Miss::Final)?).await.map_err(|error| {
-            let cause = format!("{}: {}", node.url, root_cause(&error));
-            if error.is_connect() { Miss::NotApplied(Error::Unreachable(cause)) } else { Miss::Unknown(cause) }
-        })?;
+        let response =
+            self.http.request(build(node, request, is_repeat, body).map_err(Miss::Final)?).await.map_err(|error| {
+                let cause = format!("{}: {}", node.url, root_cause(&error));
+                if error.is_connect() { Miss::NotApplied(Error::Unreachable(cause)) } else { Miss::Unknown(cause) }
+            })?;
         node.heard();
         if let Some(leader) = response.headers().get(LEADER_HEADER).and_then(|url| url.to_str().ok()) {
             self.nodes.follow(leader);
@@ -167,7 +169,7 @@ impl Transport {
     pub async fn probe(&self, node: &Node) -> Result<(), String> {
         let read =
             |response: Response<Incoming>| async { response.into_body().collect().await.map_err(|e| e.to_string()) };
-        match timeout(PROBE, self.try_on(node, &Request::read("/livez"), Bytes::new(), read)).await {
+        match timeout(PROBE, self.try_on(node, &Request::read("/livez"), false, Bytes::new(), read)).await {
             Ok(Ok(_)) => Ok(()),
             Ok(Err(
                 Miss::Unknown(cause)
@@ -180,12 +182,15 @@ impl Transport {
     }
 }
 
-fn build(node: &Node, request: &Request, body: Bytes) -> Result<hyper::Request<Full<Bytes>>> {
+fn build(node: &Node, request: &Request, is_repeat: bool, body: Bytes) -> Result<hyper::Request<Full<Bytes>>> {
     let mut builder = hyper::Request::builder().method(&request.method).uri(format!("{}{}", node.url, request.path));
     if let Some(key) = &request.key {
         let key = HeaderValue::from_bytes(key.as_bytes());
         let key = key.map_err(|_| Error::Invalid("an idempotency key cannot have control characters".into()))?;
         builder = builder.header(IDEMPOTENCY_KEY_HEADER, key);
+        if is_repeat {
+            builder = builder.header(REPEAT_HEADER, "true");
+        }
     }
     builder.body(Full::new(body)).map_err(|error| Error::Invalid(format!("the call makes no valid URL: {error}")))
 }

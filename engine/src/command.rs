@@ -10,6 +10,7 @@ use keelq_api::{Consumer, Name, Navigation};
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher24;
 
+use crate::Outcome;
 use crate::model::{Digest, Entry, LaneId, Place, QueueId, Setting, Span, Status, TableSetting, Terms, Time, Uid};
 
 /// One log entry: the commands that were waiting, and all that makes applying them deterministic.
@@ -114,6 +115,12 @@ pub enum Op {
     EndHolds,
     /// Opens a leader's reign. One that has been cut off from its majority opens a new one in the same term.
     Inaugurate,
+    /// Makes this the reply under the command's key, unless a try that changed something got there first.
+    Conclude(Box<Outcome>),
+    /// Gives back what was leased for a caller that has gone, unless a repeat under the key has collected it.
+    Abandon(Vec<Receipt>),
+    /// Raises the machine version. See [`crate::MACHINE_VERSION`].
+    Upgrade(u32),
 }
 
 /// A change to the catalog.
@@ -232,7 +239,6 @@ impl From<&Entry> for Mark {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Verdict {
     Ack,
-
     Retry { delay: Option<Span>, reason: Option<String> },
     Release { delay: Option<Span>, reason: Option<String> },
     Reject { reason: Option<String> },

@@ -15,7 +15,7 @@ pub struct Effects {
     pub closed: BTreeSet<String>,
     /// Transactions that changed or ended.
     pub transactions: BTreeSet<Uuid>,
-    /// Idempotency keys under which a dequeue has taken something.
+    /// Idempotency keys under which a dequeue has taken something, or that a repeat has concluded.
     pub keys: Vec<Digest>,
     /// The earliest time at which something new falls due.
     pub due: Option<Time>,

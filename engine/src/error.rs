@@ -2,6 +2,8 @@
 
 use keelq_api::Problem;
 
+use crate::MACHINE_VERSION;
+
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call did not succeed.
@@ -34,6 +36,9 @@ pub enum Fault {
     /// The disk refused a read or a write.
     #[error("storage failed: {0}")]
     Io(String),
+    /// The cluster has moved on to rules that this build does not have.
+    #[error("the cluster runs machine version {0}, and this keelq has up to {MACHINE_VERSION}; upgrade keelq")]
+    TooNew(u32),
 }
 
 impl Fault {

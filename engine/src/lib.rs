@@ -38,3 +38,9 @@ pub use effects::{Arrival, Effects};
 pub use error::{Error, Fault};
 pub use model::{Digest, Place, Span, Time};
 pub use outcome::{Outcome, Reply};
+
+/// The latest version of the rules of [`apply()`] that this build has.
+///
+/// Replicas must make the same state of the same log. So a change to apply that alters any state takes the
+/// next number, and holds only in a cluster that [`Op::Upgrade`] has raised to it.
+pub const MACHINE_VERSION: u32 = 1;

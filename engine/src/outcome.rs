@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use keelq_api::{Consumer, Name, Problem, TransactionState};
+use keelq_api::{Code, Consumer, Name, Problem, TransactionState};
 use serde::{Deserialize, Serialize};
 
 use crate::model::{Digest, Entry, LaneId, Message, Place, Queue, Span, Table, Tally, Terms, Time, Token, Uid, Uids};
@@ -46,6 +46,29 @@ pub enum Outcome {
         state: TransactionState,
     },
     Swept(Progress),
+    /// A refusal that is remembered. The caller gets it as any other.
+    Refused(Refusal),
+}
+
+/// A [`Problem`], as it is stored.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Refusal {
+    code: String,
+    detail: String,
+    ora: Option<u32>,
+}
+
+impl From<Problem> for Refusal {
+    fn from(problem: Problem) -> Self {
+        Refusal { code: problem.code.to_string(), detail: problem.detail, ora: problem.ora }
+    }
+}
+
+impl From<Refusal> for Problem {
+    fn from(Refusal { code, detail, ora }: Refusal) -> Self {
+        let code = Code::ALL.iter().find(|known| known.as_str() == code).unwrap_or(&Code::Unknown);
+        ora.into_iter().fold(code.because(detail), Problem::with_ora)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -128,13 +151,18 @@ pub enum Memo {
         outcome: Outcome,
     },
     /// A dequeue that holds its messages. A repeat reads them again, so payloads are not stored twice.
-    Holding {
-        request: Digest,
-        lane: LaneId,
-        token: Token,
-        ids: Uids,
-        end_of_group: bool,
-        last: Option<Place>,
-    },
+    Holding(Holding),
     Ended(TransactionState),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Holding {
+    pub request: Digest,
+    pub lane: LaneId,
+    pub token: Token,
+    pub ids: Uids,
+    pub end_of_group: bool,
+    pub last: Option<Place>,
+    /// A repeat has been given the messages, so they are not the first try's to abandon.
+    pub is_collected: bool,
 }

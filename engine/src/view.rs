@@ -43,7 +43,8 @@ impl Site {
 
 impl<'a> View<'a> {
     pub fn open(store: &'a mut dyn Store) -> Result<Self, Fault> {
-        let meta = store.get(&key!(Meta))?.map(|bytes| codec::decode(&bytes)).transpose()?.unwrap_or_default();
+        let meta: Meta = store.get(&key!(Meta))?.map(|bytes| codec::decode(&bytes)).transpose()?.unwrap_or_default();
+        meta.check_version()?;
         Ok(View { store, meta, tables: BTreeMap::new(), queues: BTreeMap::new(), sites: BTreeMap::new() })
     }
 

@@ -43,12 +43,16 @@ impl Leadership {
 #[derive(Default)]
 pub struct Contact {
     last: Mutex<Option<(Vote, Instant)>>,
+    has_new_leader: Notify,
     hung_up: Notify,
 }
 
 impl Contact {
     pub fn heard(&self, vote: Vote) {
         let mut last = self.last.lock();
+        if last.is_none_or(|(known, _)| known < vote) {
+            self.has_new_leader.notify_one();
+        }
         if last.is_none_or(|(known, _)| known <= vote) {
             *last = Some((vote, Instant::now()));
         }
@@ -67,7 +71,7 @@ impl Contact {
 
 /// Keeps `node.leadership` true, and starts and ends this node's reigns.
 pub async fn follow(node: Arc<Node>) {
-    let mut changes = node.raft.server_metrics();
+    let (mut changes, mut acks) = (node.raft.server_metrics(), node.raft.data_metrics());
     loop {
         let roles = node.roles();
         if is_leading(&node, roles.vote) {
@@ -85,7 +89,12 @@ pub async fn follow(node: Arc<Node>) {
             roles.current_leader.filter(|_| node.contact.silence(roles.vote).is_some_and(|time| time < SILENCE));
         let following = leader.and_then(|id| Some((id, roles.membership_config.get_node(&id)?.clone())));
         publish(&node, following.map_or(Leadership::Unknown, |(id, member)| Leadership::Following(id, member.into())));
-        timeout(POLL, changes.changed()).await.ok();
+        // A new leader waits for a majority's first answer, and a follower for its leader's first word.
+        tokio::select! {
+            _ = timeout(POLL, changes.changed()) => {}
+            _ = acks.changed(), if roles.state == ServerState::Leader => {}
+            () = node.contact.has_new_leader.notified() => {}
+        }
     }
 }
 

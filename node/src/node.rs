@@ -142,6 +142,7 @@ impl Node {
             free_bytes,
             disk_bytes,
             version: env!("CARGO_PKG_VERSION").to_owned(),
+            machine_version: keelq_engine::MACHINE_VERSION,
         }
     }
 

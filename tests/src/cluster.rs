@@ -105,7 +105,7 @@ impl Cluster {
             || TcpListener::bind((Ipv4Addr::new(127, rand::random_range(1..255), rand::random(), 254), CLIENT_PORT));
         let block = (0..100).find_map(|_| claim().ok()).context("cannot bind any address in 127.0.0.0/8")?;
         let root = TempDir::with_prefix("keelq-cluster-")?;
-        let (nodes, network, peers) = Default::default();
+        let (nodes, network, peers) = (Vec::new(), Network::start()?, Vec::new());
         let mut cluster = Cluster { nodes, network, peers, keelq, root, block, addresses_used: 0 };
         for _ in 0..size {
             let index = cluster.add_node().await?;
@@ -232,6 +232,8 @@ impl Cluster {
 
     /// Cuts the power of the given nodes, and leaves them ready to be started.
     pub async fn lose_power(&mut self, indexes: &[usize]) -> Result<()> {
+        // Stopped first, so that no node sees another's disk go while it still has its own.
+        indexes.iter().try_for_each(|&index| self.signal(index, Signal::STOP))?;
         indexes.iter().try_for_each(|&index| self.disk(index)?.cut_power())?;
         self.kill(indexes).await?;
         indexes.iter().try_for_each(|&index| self.disk(index)?.restore_power())

@@ -11,8 +11,8 @@ use anyhow::Result;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{mpsc, watch};
-use tokio::task::JoinSet;
+use tokio::runtime::{Builder, Handle};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep_until};
 
 /// From one address to another.
@@ -25,21 +25,27 @@ struct Rules {
 }
 
 /// The proxies. They stop when this is dropped.
-#[derive(Default)]
 pub struct Network {
     rules: watch::Sender<Rules>,
-    proxies: JoinSet<()>,
+    runtime: Handle,
+    _running: oneshot::Sender<()>,
 }
 
 impl Network {
+    /// The proxies get a thread of their own, so that a busy client is no partition.
+    pub fn start() -> Result<Self> {
+        let (thread, (_running, ended)) = (Builder::new_current_thread().enable_all().build()?, oneshot::channel());
+        let runtime = thread.handle().clone();
+        std::thread::spawn(move || thread.block_on(ended));
+        Ok(Network { rules: watch::Sender::default(), runtime, _running })
+    }
+
     /// Passes connections to `front` on to `back`.
-    pub async fn proxy(&mut self, front: SocketAddr, back: SocketAddr) -> Result<()> {
-        let (listener, rules) = (TcpListener::bind(front).await?, self.rules.subscribe());
-        self.proxies.spawn(async move {
-            let mut links = JoinSet::new();
+    pub async fn proxy(&self, front: SocketAddr, back: SocketAddr) -> Result<()> {
+        let (listener, rules) = (self.runtime.spawn(TcpListener::bind(front)).await??, self.rules.subscribe());
+        self.runtime.spawn(async move {
             while let Ok((caller, from)) = listener.accept().await {
-                links.spawn(link(caller, from.ip(), back, rules.clone()));
-                while links.try_join_next().is_some() {}
+                tokio::spawn(link(caller, from.ip(), back, rules.clone()));
             }
         });
         Ok(())

@@ -1,5 +1,8 @@
 //! Idempotency keys: a call that changed something is answered from its memo when it comes again.
 //!
+//! A call that changed nothing leaves its key free. But then an earlier try, held up on its way, could
+//! still take effect after its caller was told that nothing had. So a repeat concludes its key.
+//!
 //! Memos are filed by generation, and two generations are read. Every five minutes the older one is
 //! deleted as a range, so a memo costs one write and lives between five and ten minutes.
 
@@ -10,33 +13,52 @@ use crate::command::{CallKey, Op};
 use crate::error::Result;
 use crate::keys::{self, key};
 use crate::model::{Digest, LaneId, Token, Uids};
-use crate::outcome::{Item, Memo, Taken};
+use crate::outcome::{Holding, Item, Memo, Taken};
 use crate::{Fault, Outcome, codec};
 
 impl Step<'_, '_> {
     /// Runs an op, unless it has been run under this key before.
     pub(super) fn call(&mut self, key: Option<CallKey>, op: Op) -> Result<Outcome> {
-        let memo = key.map(|key| self.memo_of(key)).transpose()?.flatten();
-        let outcome = match (memo, op) {
+        let Some(key) = key else { return self.run_anew(None, op) };
+        let outcome = match (self.memo_of(key)?, op) {
             (Some(Memo::Answered { outcome: Outcome::Swept(progress), .. }), Op::Sweep(sweep)) if !progress.done => {
                 self.sweep(&sweep, Some(progress))?
             }
             (Some(Memo::Answered { outcome, .. }), _) => return Ok(outcome),
-            (Some(Memo::Holding { lane, token, ids, end_of_group, last, .. }), _) => {
-                return Ok(Outcome::Taken(Taken { items: self.still_held(lane, token, &ids)?, end_of_group, last }));
-            }
-            (Some(Memo::Ended(_)) | None, op) => self.run(op)?,
+            (Some(Memo::Holding(holding)), Op::Abandon(_)) if holding.is_collected => return Ok(Outcome::Done),
+            (_, op @ Op::Abandon(_)) => return self.run_anew(None, op),
+            (Some(Memo::Holding(holding)), _) => return Ok(self.collect(key, holding)?),
+            (_, Op::Conclude(outcome)) => return Ok(self.conclude(key, *outcome)),
+            (Some(Memo::Ended(_)) | None, op) => return self.run_anew(Some(key), op),
         };
         self.settle()?;
-        if let Some(key) = key {
-            self.note(key, &outcome);
-        }
+        self.note(key, &outcome);
         Ok(outcome)
+    }
+
+    fn run_anew(&mut self, key: Option<CallKey>, op: Op) -> Result<Outcome> {
+        let outcome = self.run(op)?;
+        self.settle()?;
+        key.into_iter().for_each(|key| self.note(key, &outcome));
+        Ok(outcome)
+    }
+
+    fn collect(&mut self, key: CallKey, holding: Holding) -> Result<Outcome, Fault> {
+        let items = self.still_held(holding.lane, holding.token, &holding.ids)?;
+        let taken = Taken { items, end_of_group: holding.end_of_group, last: holding.last.clone() };
+        self.remember(key.key.0, &Memo::Holding(Holding { is_collected: true, ..holding }));
+        Ok(Outcome::Taken(taken))
+    }
+
+    fn conclude(&mut self, CallKey { key, request }: CallKey, outcome: Outcome) -> Outcome {
+        self.remember(key.0, &Memo::Answered { request, outcome: outcome.clone() });
+        self.effects.keys.push(key);
+        outcome
     }
 
     fn memo_of(&mut self, key: CallKey) -> Result<Option<Memo>> {
         match self.view.memo(key.key.0)? {
-            Some(Memo::Answered { request, .. } | Memo::Holding { request, .. }) if request != key.request => {
+            Some(Memo::Answered { request, .. } | Memo::Holding(Holding { request, .. })) if request != key.request => {
                 let detail = "this Idempotency-Key was used for another request; give each request its own";
                 Err(Code::IdempotencyConflict.because(detail).into())
             }
@@ -54,7 +76,7 @@ impl Step<'_, '_> {
                     let mut ids = Uids::default();
                     items.iter().for_each(|item| ids.push(item.message.id));
                     let (lane, end_of_group, last) = (first.lane, *end_of_group, last.clone());
-                    Memo::Holding { request, lane, token, ids, end_of_group, last }
+                    Memo::Holding(Holding { request, lane, token, ids, end_of_group, last, is_collected: false })
                 })
             }
             Outcome::Swept(_) => answered(),

@@ -26,7 +26,7 @@ use std::hash::Hasher;
 use serde::Serialize;
 use siphasher::sip::SipHasher24;
 
-use crate::command::{Batch, Change, Command, Op};
+use crate::command::{Batch, Change, Command, Op, Verdict};
 use crate::error::Result;
 use crate::keys::key;
 use crate::model::{GateId, LaneId, Seq, Span, TableId, Tally, Time, Uid, Usage};
@@ -50,6 +50,7 @@ pub fn apply(store: &mut dyn Store, term: u64, batch: &Batch, effects: &mut Effe
         }
         let before = view.meta;
         match Step::new(&mut view, effects, batch.seed, user).call(key, op) {
+            Ok(Outcome::Refused(refusal)) => replies.push(Err(refusal.into())),
             Ok(outcome) => replies.push(Ok(outcome)),
             Err(Error::Fault(fault)) => return Err(fault),
             Err(Error::Refused(problem)) => {
@@ -107,7 +108,15 @@ impl<'s, 'a> Step<'s, 'a> {
             Op::Rollback { txn } => self.rollback(txn),
             Op::Sweep(sweep) => self.sweep(&sweep, None),
             Op::EndHolds => self.end_holds(),
+            Op::Conclude(outcome) => Ok(*outcome),
+            Op::Abandon(receipts) => self.settle_leases(&receipts, &Verdict::Release { delay: None, reason: None }),
+            Op::Upgrade(version) => Ok(self.upgrade(version)?),
         }
+    }
+
+    fn upgrade(&mut self, version: u32) -> Result<Outcome, Fault> {
+        self.view.meta.version = self.view.meta.version.max(version);
+        self.view.meta.check_version().map(|()| Outcome::Done)
     }
 
     fn change(&mut self, change: Change) -> Result<Outcome> {

@@ -3,9 +3,12 @@
 use serde::{Deserialize, Serialize};
 
 use super::Time;
+use crate::{Fault, MACHINE_VERSION};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Meta {
+    /// The machine version that the cluster runs by, or 0 before its first leader has set it. It stays first.
+    pub version: u32,
     /// The instant of the last command. Each command has its own.
     pub now: Time,
     /// The last number given out.
@@ -20,4 +23,11 @@ pub struct Meta {
     pub generation_used: bool,
     /// When the older generation is dropped, if there is any memo to drop in the end.
     pub forget_at: Option<Time>,
+}
+
+impl Meta {
+    /// A node that went on by older rules than the rest would diverge.
+    pub fn check_version(&self) -> Result<(), Fault> {
+        if self.version > MACHINE_VERSION { Err(Fault::TooNew(self.version)) } else { Ok(()) }
+    }
 }

@@ -41,10 +41,22 @@ pub fn extend(extend: &api::Extend) -> Result<Op, Problem> {
 }
 
 /// Gives back what a dequeue leased, if it leased anything, for a caller that has gone away.
-pub fn release(outcome: &Outcome) -> Option<Op> {
+pub fn abandon(outcome: &Outcome) -> Option<Op> {
     let Outcome::Taken(taken) = outcome else { return None };
     let receipts: Vec<_> = taken.items.iter().filter_map(|item| Receipt::of(&item.entry)).collect();
-    (!receipts.is_empty()).then_some(Op::Settle { receipts, verdict: Verdict::Release { delay: None, reason: None } })
+    (!receipts.is_empty()).then_some(Op::Abandon(receipts))
+}
+
+/// The op that makes a repeat's answer final, unless it is sure to be. No outcome is a dequeue that found nothing.
+pub fn conclude(answer: &Result<Option<Outcome>, Problem>) -> Option<Op> {
+    let outcome = match answer {
+        Ok(Some(Outcome::Taken(taken))) if !taken.items.is_empty() => return None,
+        Ok(Some(Outcome::Swept(_))) => return None,
+        Ok(outcome) => outcome.clone().unwrap_or(Outcome::Taken(Default::default())),
+        Err(problem) if problem.code.is_transient() => return None,
+        Err(problem) => Outcome::Refused(problem.clone().into()),
+    };
+    Some(Op::Conclude(Box::new(outcome)))
 }
 
 /// `POST /v1/transactions`.

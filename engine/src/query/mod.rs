@@ -23,7 +23,7 @@ use parking_lot::Mutex;
 pub use changes::{
     alter_queue, alter_table, create_queue, create_table, drop_queue, drop_table, start, stop, subscribe, unsubscribe,
 };
-pub use leases::{ack, begin, commit, extend, nack, prolong, release, rollback, time_manager};
+pub use leases::{abandon, ack, begin, commit, conclude, extend, nack, prolong, rollback, time_manager};
 pub use search::{Found, Look, Search, Watch};
 pub use walk::Sweeper;
 
@@ -70,6 +70,11 @@ impl Reader<'_> {
     /// The cluster time, as far as this reader knows.
     pub fn now(&self) -> Result<Time, Fault> {
         self.read(|view| Ok(view.meta.now))
+    }
+
+    /// The machine version that the cluster runs by, or 0 if it is new.
+    pub fn machine_version(&self) -> Result<u32, Fault> {
+        self.read(|view| Ok(view.meta.version))
     }
 
     /// Whether a call with this key has been applied. If so, [`crate::Op::Recall`] gets its reply.

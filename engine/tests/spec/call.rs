@@ -18,6 +18,9 @@ pub struct Call {
     pub how: ChangeOptions,
     pub user: Option<String>,
     pub key: Option<String>,
+    /// It says that an earlier try may be on its way.
+    #[serde(skip)]
+    pub is_repeat: bool,
 }
 
 impl Call {
@@ -138,7 +141,10 @@ impl Flight {
     }
 
     pub fn prepare(&mut self, reader: &Reader) -> Next {
-        self.next(reader).unwrap_or_else(|error| Next::Answer(Err(refusal(error))))
+        let next = self.next(reader).unwrap_or_else(|error| Next::Answer(Err(refusal(error))));
+        let (Next::Answer(answer), true) = (&next, self.call.is_repeat) else { return next };
+        let op = query::conclude(&answer.clone().map(|_| None)).unwrap();
+        Next::Propose(Box::new(Command { user: user(&self.call).into(), key: self.key, op }))
     }
 
     fn next(&mut self, reader: &Reader) -> Result<Next, Error> {

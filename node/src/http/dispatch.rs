@@ -11,7 +11,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use http_body_util::Full;
-use keelq_api::{Code, IDEMPOTENCY_KEY_HEADER, LEADER_HEADER, Problem, Uuid, limits};
+use keelq_api::{Code, IDEMPOTENCY_KEY_HEADER, LEADER_HEADER, Problem, REPEAT_HEADER, Uuid, limits};
 use keelq_raft_store::{Member, NodeId};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
@@ -115,7 +115,10 @@ impl Dispatcher {
             };
             match response.status() {
                 StatusCode::SERVICE_UNAVAILABLE => {}
-                StatusCode::GATEWAY_TIMEOUT if call.can_be_repeated() => may_be_applied |= !call.is_read(),
+                StatusCode::GATEWAY_TIMEOUT if call.can_be_repeated() => {
+                    may_be_applied |= !call.is_read();
+                    call.key.iter_mut().for_each(|key| key.is_repeat = true);
+                }
                 StatusCode::TOO_MANY_REQUESTS if may_be_applied => {}
                 _ => return response,
             }
@@ -140,18 +143,16 @@ impl Dispatcher {
         leader: &Member,
         changes: &mut watch::Receiver<Leadership>,
     ) -> Response {
-        call.key.get_or_insert_with(|| Key { text: Uuid::new_v4().to_string(), is_borrowed: true });
-        let send = |waited| self.forwarder.send(id, &leader.address, call.forwarded(waited));
-        let without_wait = async {
-            self.node.stopping.cancelled().await;
-            send(Duration::MAX).await
-        };
+        call.key.get_or_insert_with(|| Key { text: Uuid::new_v4().to_string(), is_borrowed: true, is_repeat: false });
+        let is_stopping = self.node.stopping.is_cancelled();
+        let request = call.forwarded(if is_stopping { Duration::MAX } else { call.waited() });
         let result = tokio::select! {
             biased;
-            result = send(call.waited()) => result,
+            result = self.forwarder.send(id, &leader.address, request) => result,
             // A leader that has gone silent will never answer.
             _ = changes.changed(), if call.can_be_repeated() => Err(outcome_unknown()),
-            result = without_wait, if call.can_be_repeated() => result,
+            // It is repeated with no wait.
+            () = self.node.stopping.cancelled(), if call.can_be_repeated() && !is_stopping => Err(outcome_unknown()),
         };
         result.unwrap_or_else(|problem| Refusal(problem).into_response())
     }
@@ -161,12 +162,17 @@ impl Kept {
     fn new(parts: Parts, body: Bytes, is_forwarded: bool) -> Result<Self, Problem> {
         let text = |name| parts.headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned());
         let internal = |name| text(name).filter(|_| is_forwarded);
-        let own = text(IDEMPOTENCY_KEY_HEADER).map(|text| Key { text, is_borrowed: false });
+        let is_repeat = text(REPEAT_HEADER).map_or(Ok(false), |text| text.to_ascii_lowercase().parse());
+        let is_repeat = is_repeat.map_err(|_| Code::InvalidArgument.because("Keelq-Repeat must be true or false"))?;
+        let own = text(IDEMPOTENCY_KEY_HEADER).map(|text| Key { text, is_borrowed: false, is_repeat });
         if own.as_ref().is_some_and(|key| !(1..=limits::NAME_CHARS).contains(&key.text.chars().count())) {
             let detail = format!("Idempotency-Key must have 1 to {} characters", limits::NAME_CHARS);
             return Err(Code::InvalidArgument.because(detail));
         }
-        let key = own.or(internal(BORROWED_KEY_HEADER).map(|text| Key { text, is_borrowed: true }));
+        let key = own.or(internal(BORROWED_KEY_HEADER).map(|text| Key { text, is_borrowed: true, is_repeat }));
+        if is_repeat && key.is_none() {
+            return Err(Code::InvalidArgument.because("Keelq-Repeat needs the Idempotency-Key of the earlier try"));
+        }
         let waited = internal(WAITED_HEADER).map(|millis| millis.parse().map_or(Duration::MAX, Duration::from_millis));
         Ok(Kept { key, waited_elsewhere: waited.unwrap_or_default(), began: Instant::now(), parts, body })
     }
@@ -190,7 +196,9 @@ impl Kept {
         let own = self.parts.headers.get(IDEMPOTENCY_KEY_HEADER).cloned();
         let borrowed = self.key.as_ref().filter(|key| key.is_borrowed).and_then(|key| key.text.parse().ok());
         let waited = waited.as_millis().to_string().parse().ok();
-        for (name, value) in [(IDEMPOTENCY_KEY_HEADER, own), (BORROWED_KEY_HEADER, borrowed), (WAITED_HEADER, waited)] {
+        let repeat = self.key.as_ref().filter(|key| key.is_repeat).map(|_| HeaderValue::from_static("true"));
+        let names = [IDEMPOTENCY_KEY_HEADER, BORROWED_KEY_HEADER, WAITED_HEADER, REPEAT_HEADER];
+        for (name, value) in names.into_iter().zip([own, borrowed, waited, repeat]) {
             value.map(|value| request.headers_mut().insert(name, value));
         }
         request

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use keelq_api::{Code, Problem};
-use keelq_engine::{Command, Op};
+use keelq_engine::{Command, MACHINE_VERSION, Op};
 use keelq_raft_store::Vote;
 use openraft::async_runtime::WatchReceiver;
 use tokio::time::sleep;
@@ -54,7 +54,7 @@ impl Reign {
         });
         let duties = async {
             reign.survey.first_round(node).await;
-            while reign.propose(Op::Inaugurate).await.is_err() {
+            while reign.inaugurate(node).await.is_err() {
                 sleep(Duration::from_millis(20)).await;
             }
             publish(node, Leadership::Leading(reign.clone()));
@@ -65,6 +65,15 @@ impl Reign {
             () = reign.survey.run(node) => {}
             _ = duties => {}
         }
+    }
+
+    async fn inaugurate(&self, node: &Node) -> Result<(), Problem> {
+        self.propose(Op::Inaugurate).await?;
+        // A new cluster starts at its first leader's version. Only its operator raises that.
+        if node.reader().machine_version().is_ok_and(|version| version == 0) {
+            self.propose(Op::Upgrade(MACHINE_VERSION)).await?;
+        }
+        Ok(())
     }
 
     /// Proposes an op of the leader's own.

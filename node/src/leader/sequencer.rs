@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use keelq_api::{Code, Problem};
-use keelq_engine::{Batch, Command, Outcome, Reply, codec, query};
+use keelq_engine::{Batch, CallKey, Command, Outcome, Reply, codec, query};
 use keelq_raft_store::{Proposal, Types, Vote};
 use openraft::errors::ClientWriteError;
 use openraft::impls::ProgressResponder;
@@ -43,22 +43,27 @@ pub enum IfAbandoned {
 
 struct Waiting {
     command: Bytes,
-    releaser: Option<Sequencer>,
+    releaser: Option<Releaser>,
     caller: Option<oneshot::Sender<Answer>>,
 }
 
 /// A reply on its way to a caller, who may go away at any point before taking it.
 struct Answer {
     reply: Reply,
-    releaser: Option<Sequencer>,
+    releaser: Option<Releaser>,
+}
+
+struct Releaser {
+    sequencer: Sequencer,
+    key: Option<CallKey>,
 }
 
 impl Drop for Answer {
     fn drop(&mut self) {
-        if let Some(sequencer) = &self.releaser
-            && let Some(op) = self.reply.as_ref().ok().and_then(query::release)
+        if let Some(Releaser { sequencer, key }) = &self.releaser
+            && let Some(op) = self.reply.as_ref().ok().and_then(query::abandon)
         {
-            let command = codec::encode(&Command { user: String::new(), key: None, op });
+            let command = codec::encode(&Command { user: String::new(), key: *key, op });
             // If this fails too, the leases lapse.
             sequencer.0.try_send(Waiting { command, releaser: None, caller: None }).ok();
         }
@@ -99,7 +104,8 @@ impl Sequencer {
     /// Puts a command in line. Commands reach the log in the order in which they were submitted.
     pub fn submit(&self, command: &Command, abandoned: IfAbandoned) -> Result<Pending, Problem> {
         let (caller, pending) = oneshot::channel();
-        let releaser = (abandoned == IfAbandoned::Release).then(|| self.clone());
+        let releaser =
+            (abandoned == IfAbandoned::Release).then(|| Releaser { sequencer: self.clone(), key: command.key });
         match self.0.try_send(Waiting { command: codec::encode(command), releaser, caller: Some(caller) }) {
             Ok(()) => Ok(Pending(pending)),
             Err(TrySendError::Closed(_)) => Err(not_leading()),

@@ -102,11 +102,11 @@ async fn take_appends(node: &Arc<Node>, Link { reader, mut writer }: Link) -> Re
     Ok(())
 }
 
-/// Expects a mark from now on, and gives the hash of this node's state at it.
+/// Expects a mark from now on, and gives the hash of this node's state at it. All its files are read through.
 pub fn hash_at(node: &Node, mark: u64) -> impl Future<Output = Result<String, String>> {
     let checkpoint = tokio::time::timeout(MARK_PATIENCE, node.machine.expect_mark(mark));
     async {
         let Ok(Ok(checkpoint)) = checkpoint.await else { return Err("it is too far behind".to_owned()) };
-        checkpoint.hash().await.map_err(|fault| node.alarm.raise(fault).to_string())
+        node.log.scrub().await.and(checkpoint.hash().await).map_err(|fault| node.alarm.raise(fault).to_string())
     }
 }

@@ -60,6 +60,8 @@ pub struct Status {
     pub free_bytes: u64,
     pub disk_bytes: u64,
     pub version: String,
+    /// The latest that it has, so that a leader can tell whether all members could be raised to one.
+    pub machine_version: u32,
 }
 
 /// A node's request to be listed as it describes itself.

@@ -83,7 +83,7 @@ impl Call {
         self.vet(search.reply(self.attempt(key, prepare).await?))
     }
 
-    /// Stands in line until there is an answer, or until the wait is over.
+    /// Stands in line until it has messages. Any other end is left to a try with no wait, which can make it final.
     async fn take_in_turn(
         &self,
         search: &Search,
@@ -107,12 +107,15 @@ impl Call {
             if !search.scans() {
                 waiter.claim(claim);
             }
-            let outcome = outcome.await?;
-            if !matches!(outcome, Outcome::Again) {
-                let reply = self.vet(search.reply(Some(outcome)))?;
-                if !reply.messages.is_empty() || reply.end_of_group {
-                    return Ok(Some(reply));
-                }
+            match outcome.await {
+                Ok(Outcome::Again) => {}
+                Ok(outcome) => match self.vet(search.reply(Some(outcome)))? {
+                    reply if !reply.messages.is_empty() => return Ok(Some(reply)),
+                    reply if reply.end_of_group => return Ok(None),
+                    _ => {}
+                },
+                Err(problem) if problem.code.is_transient() => return Err(problem),
+                Err(_) => return Ok(None),
             }
             waiter.came_back();
         }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use keelq_api::{Code, Problem};
-use keelq_engine::query::Reader;
+use keelq_engine::query::{self, Reader};
 use keelq_engine::{CallKey, Command, Error, Fault, Op, Outcome};
 use serde::Serialize;
 use tokio::task::block_in_place;
@@ -42,6 +42,8 @@ pub struct Key {
     pub text: String,
     /// A follower made it up so that it can repeat the call. The caller cannot collect anything by it.
     pub is_borrowed: bool,
+    /// An earlier try under it may still be on its way.
+    pub is_repeat: bool,
 }
 
 impl Call {
@@ -63,6 +65,24 @@ impl Call {
 
     /// As [`Call::write`], for a call that may find nothing to do.
     async fn attempt(
+        &self,
+        key: Option<CallKey>,
+        prepare: impl FnMut(Reader) -> Result<Option<Op>, Error>,
+    ) -> Result<Option<Outcome>, Problem> {
+        let answer = self.decide(key, prepare).await;
+        match self.has_rival(key).then(|| query::conclude(&answer)).flatten() {
+            Some(op) => self.submit(key, op)?.await.map(Some),
+            None => answer,
+        }
+    }
+
+    /// Whether another try under the same key could take effect after this one has been answered.
+    fn has_rival(&self, key: Option<CallKey>) -> bool {
+        self.key.as_ref().is_some_and(|key| key.is_repeat)
+            || key.is_some_and(|key| self.node.local.waiters.has(key.key))
+    }
+
+    async fn decide(
         &self,
         key: Option<CallKey>,
         mut prepare: impl FnMut(Reader) -> Result<Option<Op>, Error>,

@@ -190,8 +190,11 @@ impl Lines {
     }
 
     pub fn changed(&mut self, topic: Topic) {
-        let concerned = self.topics.range((topic.clone(), 0)..=(topic, Ticket::MAX));
-        Vec::from_iter(concerned.map(|(_, ticket)| *ticket)).into_iter().for_each(|ticket| self.have_check(ticket));
+        Vec::from_iter(self.concerned(topic)).into_iter().for_each(|ticket| self.have_check(ticket));
+    }
+
+    pub fn concerned(&self, topic: Topic) -> impl Iterator<Item = Ticket> {
+        self.topics.range((topic.clone(), 0)..=(topic, Ticket::MAX)).map(|(_, ticket)| *ticket)
     }
 
     pub fn is_empty(&self) -> bool {

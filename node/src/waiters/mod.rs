@@ -35,6 +35,11 @@ impl Waiters {
         Waiter { waiters: self, ticket, bell }
     }
 
+    /// Whether a call with this idempotency key is waiting.
+    pub fn has(&self, key: Digest) -> bool {
+        self.0.lock().0.concerned(Topic::Key(key)).next().is_some()
+    }
+
     pub fn wake(&self, effects: &Effects) {
         self.change(|lines| {
             if !lines.is_empty() {

@@ -98,6 +98,17 @@ impl Disk {
         Ok(entries)
     }
 
+    pub fn scrub(&self) -> Result<(), Fault> {
+        let mut options = ReadOptions::default();
+        options.fill_cache(false);
+        let mut cursor = self.entries.raw_iterator_opt(options);
+        cursor.seek_to_first();
+        while cursor.valid() {
+            cursor.next();
+        }
+        cursor.status().map_err(fault)
+    }
+
     pub fn append(&self, entries: &[Entry]) -> Result<(), Fault> {
         let Some(last) = entries.last() else { return Ok(()) };
         let mut batch = WriteBatch::with_capacity_bytes(entries.iter().map(weight).sum());

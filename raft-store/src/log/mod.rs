@@ -92,6 +92,12 @@ impl Log {
         self.disk.size()
     }
 
+    /// Reads all that is on disk, so that damage is found before another node needs those entries.
+    pub async fn scrub(&self) -> Result<(), Fault> {
+        let disk = self.disk.clone();
+        blocking(move || disk.scrub()).await
+    }
+
     /// The start of a range: at least one entry if it has any, and then up to `bytes`.
     async fn read(&self, range: Range<u64>, bytes: usize) -> io::Result<Vec<Entry>> {
         let on_disk = {

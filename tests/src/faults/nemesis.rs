@@ -140,8 +140,6 @@ impl Nemesis {
 
     async fn cut_power(&mut self, victims: &[usize]) -> Result<()> {
         victims.iter().try_for_each(|&victim| self.account_for(victim))?;
-        // Stopped first, so that no node sees another's disk go while it still has its own.
-        victims.iter().try_for_each(|&victim| self.cluster.signal(victim, Signal::STOP))?;
         self.cluster.lose_power(victims).await
     }
 

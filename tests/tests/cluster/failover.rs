@@ -27,8 +27,7 @@ async fn every_order_is_passed_on_once_through_ten_leader_kills_and_a_kill_of_al
         }
         cluster.start_all().await.unwrap();
     }
-    let count = pipeline.finish().await.unwrap();
-    assert!(count.is_sound(), "{count:?}");
+    assert_sound(pipeline).await;
     assert_consistent(&cluster.client().unwrap()).await;
 }
 
@@ -140,7 +139,7 @@ async fn acked_messages_stay_gone_through_a_rolling_restart_that_fails_no_call()
         assert!(cluster.exit_of(index).await.unwrap().success());
         cluster.start_all().await.unwrap();
     }
-    assert!(pipeline.finish().await.unwrap().is_sound());
+    assert_sound(pipeline).await;
     assert_eq!(drain(&jobs).await, ["b"]);
 }
 

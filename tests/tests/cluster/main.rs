@@ -7,11 +7,14 @@ mod disks;
 mod examples;
 mod failover;
 mod members;
+mod repeats;
 mod waiting;
+mod worst_day;
 
 use std::time::Duration;
 
 use keelq_chaos::cluster::Cluster;
+use keelq_chaos::pipeline::Pipeline;
 use keelq_client::api::{Counts, QueueOptions};
 use keelq_client::{Client, Queue};
 
@@ -34,6 +37,11 @@ async fn counts(queue: &Queue) -> Counts {
 async fn drain(queue: &Queue) -> Vec<String> {
     let messages = queue.dequeue().immediate().wait(NO_WAIT).max(10_000).await.unwrap().messages;
     messages.iter().map(|message| message.text()).collect()
+}
+
+async fn assert_sound(pipeline: Pipeline) {
+    let count = pipeline.finish().await.unwrap();
+    assert!(count.is_sound(), "{count:?}");
 }
 
 async fn assert_consistent(client: &Client) {

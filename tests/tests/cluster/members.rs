@@ -38,7 +38,7 @@ async fn it_grows_from_three_to_five_and_shrinks_again_under_load() {
         assert!(cluster.exit_of(index).await.unwrap().success());
     }
     until_voters(&client, &["n1", "n2", "n3"]).await;
-    assert!(pipeline.finish().await.unwrap().is_sound());
+    assert_sound(pipeline).await;
     assert_consistent(&client).await;
 }
 
@@ -55,7 +55,7 @@ async fn a_wiped_node_replaces_its_former_self_in_an_idle_or_a_busy_cluster() {
             pipeline = Some(Pipeline::start(client.clone()).await.unwrap());
         }
     }
-    assert!(pipeline.unwrap().finish().await.unwrap().is_sound());
+    assert_sound(pipeline.unwrap()).await;
     assert_eq!(drain(&jobs).await, ["kept"]);
     assert_consistent(&client).await;
 }

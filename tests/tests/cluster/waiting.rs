@@ -15,7 +15,7 @@ use crate::*;
 /// A long poll that is in its line.
 ///
 /// No call shows that. But a later poll through the same node, once it has waited out, has been behind it.
-async fn poll(cluster: &Cluster, node: usize, key: Option<&'static str>, body: Value) -> JoinHandle<Answer> {
+pub async fn poll(cluster: &Cluster, node: usize, key: Option<&'static str>, body: Value) -> JoinHandle<Answer> {
     let url = cluster.nodes[node].url();
     let poll =
         tokio::spawn(async move { http::call(&url, "/v1/queues/jobs/dequeue", key, body.to_string()).await.unwrap() });
@@ -24,7 +24,7 @@ async fn poll(cluster: &Cluster, node: usize, key: Option<&'static str>, body: V
     poll
 }
 
-async fn answer(poll: JoinHandle<Answer>) -> Answer {
+pub async fn answer(poll: JoinHandle<Answer>) -> Answer {
     timeout(PATIENCE, poll).await.unwrap().unwrap()
 }
 

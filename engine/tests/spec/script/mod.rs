@@ -12,6 +12,7 @@
 //! - `wait` lets time pass. `lag` does so while the time manager is behind, and `outage` with no leader,
 //!   until a new one takes over.
 //! - `[late]` prepares a call and `[slow]` applies its first entry; `resume` finishes it, and `lose` drops it.
+//! - `[repeat]` is the header `Keelq-Repeat`.
 //! - A refusal prints its code, ORA number and the field at fault; with `[why]`, all of its detail.
 
 mod aliases;

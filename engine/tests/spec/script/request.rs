@@ -59,6 +59,7 @@ impl Request {
     pub fn parse(command: &Command, context: &Context, aliases: &Aliases) -> (Request, Call) {
         let mut request = Request { verb: command.name.clone(), why: context.tags.contains("why"), ..Self::default() };
         let (mut call, mut body, mut how) = (Call::new(&command.name, "", ""), Object::default(), Object::default());
+        call.is_repeat = context.tags.contains("repeat");
         let verb = command.name.as_str();
         let is_change = ["create-", "alter-", "drop-", "subscribe", "unsubscribe"].iter().any(|v| verb.starts_with(v));
         let mut words = Vec::new();

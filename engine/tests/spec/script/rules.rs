@@ -143,6 +143,8 @@ scripts! {
     only_calls_that_changed_something_are_remembered
     a_repeat_joins_the_call_that_is_running
     a_repeated_dequeue_returns_what_is_still_held
+    a_repeats_empty_answer_is_final
+    a_repeats_refusal_is_final
     a_key_is_remembered_for_five_minutes
 
     // Dequeue
