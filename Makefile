@@ -1,6 +1,6 @@
 # Each target installs what is missing first; see deploy/setup.sh.
 
-.PHONY: demo dev test lint build release setup
+.PHONY: demo dev test lint compare measure build release setup
 
 demo: build ## An order pipeline on three nodes, whose leader is killed half-way
 	target/debug/keelq-demo
@@ -17,7 +17,14 @@ lint: setup ## The formatter and the linters
 	@deploy/setup.sh --linters
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
-	shellcheck deploy/setup.sh .ci/run
+	cargo fmt --manifest-path compare/Cargo.toml --check
+	shellcheck deploy/setup.sh .ci/run compare/run
+
+compare: release ## Messages a second, beside RabbitMQ and NATS JetStream
+	compare/run
+
+measure: release ## Depth, timers, failover and the other figures of docs/performance.md
+	target/release/keelq-measure
 
 build: setup
 	cargo build --workspace --bins --examples --locked

@@ -18,6 +18,9 @@ pub struct Enqueue {
     pub txn: Option<Uuid>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub visibility: Option<Visibility>,
+    /// The messages only share the call: in a table with transactional grouping, each is a group of its own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub independent: Option<bool>,
 }
 
 /// The reply to an enqueue.
@@ -67,6 +70,9 @@ pub struct Dequeue {
     pub condition: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub with_payload: Option<bool>,
+    /// Receipts to ack on the way. They are acked whatever is found, and what would be a refusal is an empty reply.
+    #[serde(deserialize_with = "per_call", skip_serializing_if = "Vec::is_empty")]
+    pub ack: Vec<String>,
 }
 
 /// The reply to a dequeue. It has no messages when the wait ran out.
@@ -77,6 +83,9 @@ pub struct Dequeued {
     /// Where to go on from, after a browse or a lock.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cursor: Option<String>,
+    /// The receipts in `ack` that did nothing.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stale: Vec<String>,
 }
 
 /// The body of `POST /v1/ack`.

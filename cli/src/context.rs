@@ -69,7 +69,7 @@ impl Context {
         text: impl FnOnce(&R) -> String,
     ) -> Result<()>
     where
-        B: Serialize + Send + 'static,
+        B: Serialize + Send + Sync + 'static,
         R: Serialize + DeserializeOwned + Send + 'static,
     {
         let txn = in_txn.txn.map(|id| client.transaction(id));

@@ -3,7 +3,6 @@
 use std::future::IntoFuture;
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use hyper::Method;
 use keelq_api::{self as api, ChangeOptions, NackAction, Visibility};
@@ -21,12 +20,36 @@ pub struct Call<'t, B, W, R = W> {
     request: Request,
     body: B,
     txn: Option<&'t Transaction>,
+    send: Sender<B, W>,
     finish: fn(W) -> R,
 }
 
-impl<'t, B, W> Call<'t, B, W> {
+type Sender<B, W> = fn(Client, Request, B) -> BoxFuture<'static, Result<W>>;
+
+/// What can be sent.
+pub trait Body: Serialize + Send + Sync + 'static {}
+
+impl<B: Serialize + Send + Sync + 'static> Body for B {}
+
+/// What can come back.
+pub trait Reply: DeserializeOwned + Send + 'static {}
+
+impl<W: DeserializeOwned + Send + 'static> Reply for W {}
+
+fn send_alone<B: Body, W: Reply>(client: Client, request: Request, body: B) -> BoxFuture<'static, Result<W>> {
+    Box::pin(async move { client.write(request, &body).await })
+}
+
+impl<'t, B: Body, W: Reply> Call<'t, B, W> {
     pub(crate) fn new(client: &Client, method: Method, path: impl Into<String>, body: B) -> Self {
-        Call { client: client.clone(), request: Request::write(method, path), body, txn: None, finish: |reply| reply }
+        Call {
+            client: client.clone(),
+            request: Request::write(method, path),
+            body,
+            txn: None,
+            send: send_alone,
+            finish: |reply| reply,
+        }
     }
 
     pub(crate) fn post(client: &Client, path: impl Into<String>, body: B) -> Self {
@@ -34,7 +57,11 @@ impl<'t, B, W> Call<'t, B, W> {
     }
 
     pub(crate) fn giving<R>(self, finish: fn(W) -> R) -> Call<'t, B, W, R> {
-        Call { client: self.client, request: self.request, body: self.body, txn: self.txn, finish }
+        Call { client: self.client, request: self.request, body: self.body, txn: self.txn, send: self.send, finish }
+    }
+
+    pub(crate) fn sent_by(self, send: Sender<B, W>) -> Self {
+        Call { send, ..self }
     }
 
     /// For the calls that no idempotency key covers.
@@ -116,21 +143,13 @@ impl<W, R> Call<'_, api::Commit, W, R> {
     }
 }
 
-impl<'t, B, W, R> IntoFuture for Call<'t, B, W, R>
-where
-    B: Serialize + Send + 't,
-    W: DeserializeOwned + Send + 't,
-    R: 't,
-{
+impl<'t, B: Body, W: Reply, R: 't> IntoFuture for Call<'t, B, W, R> {
     type Output = Result<R>;
     type IntoFuture = BoxFuture<'t, Result<R>>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async move {
-            let Call { client, request, body, txn, finish } = self;
-            let body = Bytes::from(serde_json::to_vec(&{ body })?);
-            Transaction::guard(txn, client.transport.json(&request, || body.clone())).await.map(finish)
-        })
+        let Call { client, request, body, txn, send, finish } = self;
+        Box::pin(async move { Transaction::guard(txn, send(client, request, body)).await.map(finish) })
     }
 }
 
@@ -141,7 +160,7 @@ pub struct Change<'t, B, R> {
     options: ChangeOptions,
 }
 
-impl<'t, B, R> Change<'t, B, R> {
+impl<'t, B: Body, R: Reply> Change<'t, B, R> {
     pub(crate) fn new(client: &Client, method: Method, path: String, body: B) -> Self {
         Change { call: Call::new(client, method, path, body), options: ChangeOptions::default() }
     }
@@ -166,12 +185,12 @@ impl<'t, B, R> Change<'t, B, R> {
     /// Leaves the change to be checked and made when the transaction commits. Subscriber changes cannot wait.
     pub fn staged_in(self, txn: &'t Transaction) -> Change<'t, B, api::Staged> {
         let Change { call: Call { client, request, body, txn, .. }, options } = self.committing(txn);
-        let call = Call { client, request, body, txn, finish: |reply| reply };
+        let call = Call { client, request, body, txn, send: send_alone, finish: |reply| reply };
         Change { call, options: ChangeOptions { auto_commit: Some(false), ..options } }
     }
 }
 
-impl<'t, B: Serialize + Send + 't, R: DeserializeOwned + Send + 't> IntoFuture for Change<'t, B, R> {
+impl<'t, B: Body, R: Reply> IntoFuture for Change<'t, B, R> {
     type Output = Result<R>;
     type IntoFuture = BoxFuture<'t, Result<R>>;
 

@@ -11,9 +11,11 @@ use http_body_util::BodyExt;
 use hyper::Method;
 use hyper::body::Body;
 use keelq_api::{self as api, Delivery, Empty, Message, Uuid, Wait, limits};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::call::{segment, with_query};
+use crate::convoy::{self, Roads};
 use crate::dequeue::countdown;
 use crate::nodes::Nodes;
 use crate::transport::{Request, Transport};
@@ -22,7 +24,13 @@ use crate::{Call, Error, Queue, Result, Table, Transaction};
 /// A handle on a cluster. It is cheap to clone, and the clones share their connections.
 #[derive(Clone)]
 pub struct Client {
-    pub(crate) transport: Arc<Transport>,
+    pub(crate) shared: Arc<Shared>,
+}
+
+pub(crate) struct Shared {
+    pub transport: Transport,
+    pub enqueues: Roads<api::Enqueue>,
+    pub acks: Roads<api::Ack>,
 }
 
 /// How a client behaves.
@@ -58,13 +66,16 @@ impl Client {
         if options.patience > limits::MEMORY - Duration::from_secs(60) {
             return Err(Error::Invalid("patience is at most 4 minutes, since a key is remembered for 5".into()));
         }
-        Ok(Client { transport: Arc::new(Transport::new(Nodes::new(urls)?, options.patience)) })
+        let transport = Transport::new(Nodes::new(urls)?, options.patience);
+        Ok(Client { shared: Arc::new(Shared { transport, enqueues: Roads::default(), acks: Roads::default() }) })
     }
 
     /// This client, once one of its nodes has answered.
     pub async fn connected(self) -> Result<Self> {
-        let nodes = self.transport.nodes.all();
-        select_ok(nodes.iter().map(|node| Box::pin(self.transport.probe(node)))).await.map_err(Error::Unreachable)?;
+        let nodes = self.shared.transport.nodes.all();
+        select_ok(nodes.iter().map(|node| Box::pin(self.shared.transport.probe(node))))
+            .await
+            .map_err(Error::Unreachable)?;
         Ok(self)
     }
 
@@ -115,7 +126,7 @@ impl Client {
 
     /// Consumes leased messages. The reply lists the receipts that were stale.
     pub fn ack<'t>(&self, receipts: impl IntoIterator<Item = impl Into<String>>) -> Call<'t, api::Ack, api::Settled> {
-        Call::post(self, "/v1/ack", api::Ack { receipts: strings(receipts), txn: None })
+        Call::post(self, "/v1/ack", api::Ack { receipts: strings(receipts), txn: None }).sent_by(convoy::send)
     }
 
     /// Gives leased messages back.
@@ -161,7 +172,7 @@ impl Client {
             serde_json::to_vec(&body).unwrap_or_default().into()
         };
         loop {
-            let heard: api::Heard = self.transport.json(&request, encode).await?;
+            let heard: api::Heard = self.shared.transport.json(&request, encode).await?;
             if !heard.ready.is_empty() || remaining() == Wait::ZERO {
                 return Ok(heard.ready);
             }
@@ -202,14 +213,20 @@ impl Client {
     /// A consistent backup of the whole cluster: its length in bytes, and the bytes.
     pub async fn backup(&self) -> Result<(u64, impl Stream<Item = io::Result<Bytes>> + Send + use<>)> {
         let body = self
+            .shared
             .transport
             .send(&Request::read("/v1/backup"), Bytes::new, |response| async { Ok(response.into_body()) })
             .await?;
         Ok((body.size_hint().lower(), body.into_data_stream().map_err(io::Error::other)))
     }
 
+    pub(crate) async fn write<R: DeserializeOwned>(&self, request: Request, body: &impl Serialize) -> Result<R> {
+        let body = Bytes::from(serde_json::to_vec(body)?);
+        self.shared.transport.json(&request.keyed(), || body.clone()).await
+    }
+
     pub(crate) async fn get<R: DeserializeOwned>(&self, request: Request) -> Result<R> {
-        self.transport.json(&request, Bytes::new).await
+        self.shared.transport.json(&request, Bytes::new).await
     }
 }
 

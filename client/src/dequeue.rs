@@ -103,6 +103,16 @@ impl<'t, R> Dequeuing<'t, R> {
     }
 }
 
+impl Dequeuing<'_, Dequeued> {
+    /// Acks these on the way, which saves a call. The reply lists those that were stale.
+    ///
+    /// With any to ack, the reply is empty where it would have been a refusal, and may be empty early.
+    pub fn ack(mut self, receipts: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.body.ack.extend(receipts.into_iter().map(Into::into));
+        self
+    }
+}
+
 impl<'t, R: 't> IntoFuture for Dequeuing<'t, R> {
     type Output = Result<R>;
     type IntoFuture = BoxFuture<'t, Result<R>>;
@@ -115,13 +125,13 @@ impl<'t, R: 't> IntoFuture for Dequeuing<'t, R> {
                 || serde_json::to_vec(&Dequeue { wait: Some(remaining()), ..body.clone() }).unwrap_or_default().into();
             let is_browse = body.mode == Some(Mode::Browse);
             loop {
-                let mut request = Request::write(Method::POST, &path);
-                request.key = key.clone().or(request.key).filter(|_| !is_browse);
-                let reply = client.transport.json::<Dequeued>(&request, encode);
+                let request = Request::write(Method::POST, &path);
+                let request = if is_browse { request } else { Request { key: key.clone(), ..request }.keyed() };
+                let reply = client.shared.transport.json::<Dequeued>(&request, encode);
                 let reply = Transaction::guard(txn.filter(|_| !is_browse), reply).await?;
                 // A node ends a wait early when it stops, and when a transaction is half-way to its timeout.
                 let is_early = reply.messages.is_empty() && !reply.end_of_group && remaining() != Wait::ZERO;
-                if !is_early || key.is_some() {
+                if !is_early || key.is_some() || !body.ack.is_empty() {
                     return Ok(finish(reply));
                 }
             }

@@ -23,6 +23,7 @@
 
 mod call;
 mod client;
+mod convoy;
 mod dequeue;
 mod error;
 mod nodes;

@@ -5,7 +5,7 @@ use keelq_api::{self as api, Delivery, Empty, Message, QueueOptions, Selection, 
 
 use crate::call::{segment, with_query};
 use crate::transport::Request;
-use crate::{Call, Change, Client, Dequeuing, Result};
+use crate::{Call, Change, Client, Dequeuing, Result, convoy};
 
 /// A handle on a queue, which need not exist yet. It is cheap to make and to clone.
 #[derive(Clone)]
@@ -65,7 +65,7 @@ impl Queue {
         messages: impl IntoIterator<Item = Message>,
     ) -> Call<'t, api::Enqueue, api::Enqueued> {
         let body = api::Enqueue { messages: messages.into_iter().collect(), ..Default::default() };
-        Call::post(&self.client, self.path("/enqueue"), body)
+        Call::post(&self.client, self.path("/enqueue"), body).sent_by(convoy::send_enqueue)
     }
 
     /// Takes the most urgent message.

@@ -35,19 +35,25 @@ pub struct Transport {
 pub struct Request {
     pub method: Method,
     pub path: String,
-    /// Every write has one.
+    /// A write that has none is given one when it is sent.
     pub key: Option<String>,
+    /// Even its first try here follows one with an unknown outcome.
+    pub is_repeat: bool,
     /// It may be sent again after a try with an unknown outcome.
     pub is_repeatable: bool,
 }
 
 impl Request {
     pub fn read(path: impl Into<String>) -> Self {
-        Request { method: Method::GET, path: path.into(), key: None, is_repeatable: true }
+        Request { method: Method::GET, path: path.into(), key: None, is_repeat: false, is_repeatable: true }
     }
 
     pub fn write(method: Method, path: impl Into<String>) -> Self {
-        Request { method, path: path.into(), key: Some(Uuid::new_v4().to_string()), is_repeatable: true }
+        Request { method, ..Self::read(path) }
+    }
+
+    pub fn keyed(self) -> Self {
+        Request { key: self.key.or_else(|| Some(Uuid::new_v4().to_string())), ..self }
     }
 }
 
@@ -188,7 +194,7 @@ fn build(node: &Node, request: &Request, is_repeat: bool, body: Bytes) -> Result
         let key = HeaderValue::from_bytes(key.as_bytes());
         let key = key.map_err(|_| Error::Invalid("an idempotency key cannot have control characters".into()))?;
         builder = builder.header(IDEMPOTENCY_KEY_HEADER, key);
-        if is_repeat {
+        if is_repeat || request.is_repeat {
             builder = builder.header(REPEAT_HEADER, "true");
         }
     }

@@ -117,6 +117,8 @@ pub enum Op {
     Inaugurate,
     /// Makes this the reply under the command's key, unless a try that changed something got there first.
     Conclude(Box<Outcome>),
+    /// Gives the reply of the enqueue under the command's key, or sees to it that there will never be one.
+    Inquire,
     /// Gives back what was leased for a caller that has gone, unless a repeat under the key has collected it.
     Abandon(Vec<Receipt>),
     /// Raises the machine version. See [`crate::MACHINE_VERSION`].
@@ -157,6 +159,8 @@ pub enum Home {
 pub struct Parcel {
     pub queue: QueueId,
     pub edition: u64,
+    /// Each message is a group of its own.
+    pub independent: bool,
     pub drafts: Vec<Draft>,
 }
 

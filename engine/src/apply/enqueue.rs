@@ -71,6 +71,7 @@ impl Step<'_, '_> {
                 stored.ids.push(first);
                 stored.duplicates.push(index as u32);
             } else {
+                unit.groups.retain(|_, _| !parcel.independent);
                 let id = self.store_message(queue, &table, draft, unit);
                 stored.ids.push(id.map_err(|error| error.at(format!("messages[{index}]")))?);
             }

@@ -20,6 +20,9 @@ impl Step<'_, '_> {
     /// Runs an op, unless it has been run under this key before.
     pub(super) fn call(&mut self, key: Option<CallKey>, op: Op) -> Result<Outcome> {
         let Some(key) = key else { return self.run_anew(None, op) };
+        if matches!(op, Op::Inquire) {
+            return self.inquire(key);
+        }
         let outcome = match (self.memo_of(key)?, op) {
             (Some(Memo::Answered { outcome: Outcome::Swept(progress), .. }), Op::Sweep(sweep)) if !progress.done => {
                 self.sweep(&sweep, Some(progress))?
@@ -48,6 +51,16 @@ impl Step<'_, '_> {
         let taken = Taken { items, end_of_group: holding.end_of_group, last: holding.last.clone() };
         self.remember(key.key.0, &Memo::Holding(Holding { is_collected: true, ..holding }));
         Ok(Outcome::Taken(taken))
+    }
+
+    /// The inquirer does not have the request, only its key.
+    fn inquire(&mut self, key: CallKey) -> Result<Outcome> {
+        match self.view.memo(key.key.0)? {
+            Some(Memo::Answered { outcome: Outcome::Enqueued(all), .. }) if all.len() == 1 => {
+                Ok(Outcome::Enqueued(all))
+            }
+            _ => self.call(Some(key), Op::Conclude(Box::new(Outcome::Enqueued(vec![Default::default()])))),
+        }
     }
 
     fn conclude(&mut self, CallKey { key, request }: CallKey, outcome: Outcome) -> Outcome {

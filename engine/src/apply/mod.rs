@@ -91,7 +91,7 @@ impl<'s, 'a> Step<'s, 'a> {
     fn run(&mut self, op: Op) -> Result<Outcome> {
         match op {
             Op::Tick | Op::Inaugurate => self.tick(),
-            Op::Recall => Ok(Outcome::Again),
+            Op::Recall | Op::Inquire => Ok(Outcome::Again),
             Op::Change { change, txn: None, .. } => self.change(change),
             Op::Change { change, txn: Some(txn), stage: true } => self.stage_change(txn, &change),
             Op::Change { change, txn: Some(txn), stage: false } => self.commit_with(txn, change),

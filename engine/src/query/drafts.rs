@@ -35,7 +35,9 @@ impl Reader<'_> {
             let detail = "it cannot be used inside an open transaction; use /v1/commit, or no txn";
             return Err(invalid(&format!("messages[{index}]: dedup_id"), detail).into());
         }
-        let parcel = self.parcel(queue, &request.messages, &mut 0)?;
+        let independent = request.independent == Some(true);
+        refuse_given([("independent", staged && independent)], "a transaction's messages belong together")?;
+        let parcel = Parcel { independent, ..self.parcel(queue, &request.messages, &mut 0)? };
         Ok(Op::Enqueue { parcel, txn: request.txn.map(Uid::from), immediate })
     }
 
@@ -68,7 +70,7 @@ impl Reader<'_> {
             }
             drafts.push(draft);
         }
-        Ok(Parcel { queue: destination.queue.id, edition: destination.queue.edition, drafts })
+        Ok(Parcel { queue: destination.queue.id, edition: destination.queue.edition, independent: false, drafts })
     }
 
     fn destination(&self, queue: &str) -> Result<Destination> {

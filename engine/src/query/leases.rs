@@ -18,6 +18,11 @@ pub fn ack(ack: &api::Ack) -> Result<Op, Problem> {
     })
 }
 
+/// The acks that ride with a dequeue.
+pub fn ack_on_the_way(dequeue: &api::Dequeue) -> Result<Op, Problem> {
+    Ok(Op::Settle { receipts: receipts("ack", &dequeue.ack)?, verdict: Verdict::Ack })
+}
+
 /// `POST /v1/nack`.
 pub fn nack(nack: &api::Nack) -> Result<Op, Problem> {
     // A reason is often a stack trace. Refusing a long one would leave the failure unreported.

@@ -23,7 +23,9 @@ use parking_lot::Mutex;
 pub use changes::{
     alter_queue, alter_table, create_queue, create_table, drop_queue, drop_table, start, stop, subscribe, unsubscribe,
 };
-pub use leases::{abandon, ack, begin, commit, conclude, extend, nack, prolong, rollback, time_manager};
+pub use leases::{
+    abandon, ack, ack_on_the_way, begin, commit, conclude, extend, nack, prolong, rollback, time_manager,
+};
 pub use search::{Found, Look, Search, Watch};
 pub use walk::Sweeper;
 

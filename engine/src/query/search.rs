@@ -129,6 +129,7 @@ impl Search {
             messages: messages.collect::<Result<_, _>>()?,
             end_of_group: taken.end_of_group,
             cursor: (self.mode != Mode::Remove).then(|| cursor::write(CURSOR, &(from, group))),
+            stale: Vec::new(),
         })
     }
 
@@ -158,6 +159,8 @@ fn grip(request: &api::Dequeue, mode: Mode) -> Result<Grip, Problem> {
     if mode == Mode::Remove {
         refuse_given([("cursor", request.cursor.is_some())], "a remove always takes the most urgent message")?;
     }
+    let may_ack = mode == Mode::Remove && request.txn.is_none() && request.msgid.is_none();
+    refuse_given([("ack", !request.ack.is_empty() && !may_ack)], "only a remove with no txn or msgid takes it")?;
     let grip = match (mode, request.txn) {
         (Mode::Browse, _) => Grip::Lock,
         (Mode::Locked, None) => {

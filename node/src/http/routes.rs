@@ -103,7 +103,7 @@ fn messages() -> Router<Arc<Dispatcher>> {
     let enqueue =
         async |Named(queue): Named, Input(call, body, _): Input<Enqueue>| ok(call.enqueue(&queue, &body).await?);
     let dequeue =
-        async |Named(queue): Named, Input(call, body, _): Input<Dequeue>| ok(call.dequeue(&queue, &body).await?);
+        async |Named(queue): Named, Input(call, body, _): Input<Dequeue>| ok(call.dequeue(&queue, body).await?);
     let sweep = |redrive| {
         async move |Named(queue): Named, Input(call, body, _): Input<Selection>| {
             ok(call.sweep(&queue, redrive, &body).await?)

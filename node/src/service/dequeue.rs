@@ -4,12 +4,13 @@ use std::future::pending;
 use std::time::Duration;
 
 use keelq_api::{self as api, Problem, Wait};
-use keelq_engine::query::{Found, Look, Reader, Search};
-use keelq_engine::{CallKey, Error, Op, Outcome, Place};
+use keelq_engine::query::{self, Found, Look, Reader, Search};
+use keelq_engine::{CallKey, Error, Op, Outcome, Place, render};
 use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep_until};
 
-use super::Call;
+use super::writes::{Described, interrupted};
+use super::{Call, SYS};
 use crate::leader::not_leading;
 use crate::waiters::{Cue, Waiter};
 
@@ -38,20 +39,40 @@ impl Deadline {
 }
 
 impl Call {
-    pub async fn dequeue(&self, queue: &str, request: &api::Dequeue) -> Result<api::Dequeued, Problem> {
-        let (search, mut deadline) = (Search::new(queue, request)?, self.deadline(request.wait));
+    pub async fn dequeue(&self, queue: &str, mut request: api::Dequeue) -> Result<api::Dequeued, Problem> {
+        let (search, mut deadline) = (Search::new(queue, &request)?, self.deadline(request.wait.take()));
         if search.is_browse() {
             deadline.shorten(self.vet(self.node.reader().patience(&search)).ok().flatten());
             let browse = |reader: Reader| reader.browse(&search);
             return self.look_on(&[search.watch()], deadline, browse, |found| !found.messages.is_empty()).await;
         }
-        let key = self.call_key(&("dequeue", search.watch().queue, api::Dequeue { wait: None, ..request.clone() }));
+        let (acks, receipts) = (query::ack_on_the_way(&request)?, std::mem::take(&mut request.ack));
+        let taking = self.take(&search, self.call_key(&("dequeue", search.watch().queue, request)), deadline);
+        if receipts.is_empty() {
+            return taking.await;
+        }
+        // The acks are a call of their own, under a key that no header can spell.
+        let key = self.key.as_ref().map(|key| CallKey::new(SYS, &format!("{}\nack", key.text), &Described(&acks)));
+        let goes_first = deadline.has_passed() || self.is_remembered(key)?;
+        let acking = self.submit(key, acks)?;
+        let (acked, taken) = match goes_first {
+            true => (Ok(acking.await?), taking.await),
+            false => tokio::join!(acking, taking),
+        };
+        let taken = match taken {
+            Err(problem) if !problem.code.is_transient() => api::Dequeued::default(),
+            taken => taken.map_err(interrupted)?,
+        };
+        Ok(api::Dequeued { stale: self.vet(render::settled(acked.map_err(interrupted)?, &receipts))?.stale, ..taken })
+    }
+
+    async fn take(&self, search: &Search, key: Option<CallKey>, deadline: Deadline) -> Result<api::Dequeued, Problem> {
         if !deadline.has_passed()
-            && let Some(reply) = self.take_in_turn(&search, key, deadline).await?
+            && let Some(reply) = self.take_in_turn(search, key, deadline).await?
         {
             return Ok(reply);
         }
-        self.take_now(&search, key).await
+        self.take_now(search, key).await
     }
 
     pub async fn listen(&self, request: &api::Listen) -> Result<api::Heard, Problem> {

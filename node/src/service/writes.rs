@@ -44,10 +44,13 @@ impl Call {
     }
 
     pub async fn enqueue(&self, queue: &str, request: &api::Enqueue) -> Answer<api::Enqueued> {
-        let prepare = |reader: Reader| self.with_space(|| reader.enqueue(queue, request));
-        self.vet(render::enqueued(
-            self.write(("enqueue", queue.parse::<api::Name>()?.folded(), request), prepare).await?,
-        ))
+        let described = ("enqueue", queue.parse::<api::Name>()?.folded(), request);
+        let is_repeat = self.key.as_ref().is_some_and(|key| key.is_repeat && !key.is_borrowed);
+        let outcome = match is_repeat && request.messages.is_empty() {
+            true => self.submit(self.call_key(&described), Op::Inquire)?.await?,
+            false => self.write(described, |reader| self.with_space(|| reader.enqueue(queue, request))).await?,
+        };
+        self.vet(render::enqueued(outcome))
     }
 
     pub async fn pass_on(&self, request: &api::Commit) -> Answer<api::Committed> {
@@ -101,7 +104,7 @@ impl Call {
 }
 
 /// An op as a request, for an idempotency key: the digest of its bytes.
-struct Described<'a>(&'a Op);
+pub(super) struct Described<'a>(pub &'a Op);
 
 impl Serialize for Described<'_> {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -118,7 +121,7 @@ fn is_busy(error: Error) -> bool {
 }
 
 /// Once part of a call has been applied, it is no longer true that the call was not.
-fn interrupted(problem: Problem) -> Problem {
+pub(super) fn interrupted(problem: Problem) -> Problem {
     match problem.code {
         api::Code::Unavailable | api::Code::Overloaded => outcome_unknown(),
         _ => problem,

@@ -1,5 +1,7 @@
 //! What the Rust client promises beyond the API.
 
+use futures_util::FutureExt;
+use futures_util::future::{join_all, try_join_all};
 use keelq_chaos::eventually;
 use keelq_client::api::TransactionState;
 use keelq_client::{Client, ClientOptions, Error, Message};
@@ -62,4 +64,76 @@ async fn a_client_that_was_given_one_node_outlives_it() {
     let client = Client::connect([cluster.nodes[follower].url()]).await.unwrap();
     cluster.kill(&[follower]).await.unwrap();
     client.queue("jobs").enqueue(Message::text("job")).await.unwrap();
+}
+
+#[tokio::test]
+async fn calls_that_travel_together_get_their_own_answers() {
+    let (_cluster, client, jobs) = with_jobs(1).await;
+    let send = |text: &str| jobs.enqueue(Message::text(text)).into_future();
+    let before = client.verify().await.unwrap().index;
+    let ids = try_join_all((0..100).map(|number| send(&number.to_string()))).await.unwrap();
+    assert!(client.verify().await.unwrap().index - before < 10, "they did not travel together");
+    let taken = jobs.dequeue().max(100).await.unwrap().messages;
+    assert!(
+        taken.len() == 100 && taken.iter().all(|message| ids[message.text().parse::<usize>().unwrap()] == message.id)
+    );
+
+    let receipts = [0, 1, 0].map(|index| taken[index].receipt.clone().unwrap());
+    let acks = try_join_all(receipts.iter().map(|receipt| client.ack([receipt]).into_future())).await.unwrap();
+    assert_eq!(Vec::from_iter(acks.into_iter().map(|ack| ack.stale.len())), [0, 0, 1]);
+
+    let once = || jobs.enqueue_all([Message::text("once").dedup_id("d")]).into_future();
+    let (first, second) = tokio::try_join!(once(), once()).unwrap();
+    assert_eq!((first.ids, first.duplicates, second.duplicates), (second.ids, vec![], vec![0]));
+
+    let bad = jobs.enqueue(Message::text("bad").ordering_key("")).into_future();
+    let (a, bad, cancelled, b) = tokio::join!(send("a"), bad, async { send("cancelled").now_or_never() }, send("b"));
+    assert!(a.is_ok() && b.is_ok() && cancelled.is_none() && bad.unwrap_err().to_string().starts_with("messages[0]"));
+    let mut rest = drain(&jobs).await;
+    rest.sort();
+    assert_eq!(rest, ["a", "b", "once"]);
+}
+
+#[tokio::test]
+async fn a_call_that_was_given_up_in_company_can_be_repeated_alone() {
+    let (mut cluster, _, jobs) = with_jobs(3).await;
+    let leader = cluster.leader().await.unwrap();
+    let hasty = Client::new([cluster.nodes[leader].url()], ClientOptions::default().patience(NO_WAIT)).unwrap();
+    // First the leader's entry arrives but its answer does not, and then the leader takes nothing in.
+    for (texts, arrives) in [(["a", "b"], true), (["c", "d"], false)] {
+        hasty.transfer_leader(Some(&cluster.nodes[leader].name)).await.unwrap();
+        match arrives {
+            true => cluster.nodes.iter().for_each(|node| cluster.network.cut(node.ip, cluster.nodes[leader].ip)),
+            false => cluster.signal(leader, Signal::STOP).unwrap(),
+        }
+        let errors = join_all(texts.map(|text| hasty.queue("jobs").enqueue(Message::text(text)).into_future())).await;
+        cluster.network.heal();
+        cluster.signal(leader, Signal::CONT).unwrap();
+        let mut ids = Vec::new();
+        for (text, error) in texts.into_iter().zip(errors) {
+            let Err(Error::OutcomeUnknown { key, .. }) = error else { panic!("{error:?}") };
+            ids.push((jobs.enqueue(Message::text(text)).key(&key).await.unwrap(), text.to_owned()));
+            assert_eq!(jobs.enqueue(Message::text(text)).key(key).await.unwrap(), ids[ids.len() - 1].0);
+        }
+        let taken = jobs.dequeue().immediate().max(9).await.unwrap().messages;
+        assert_eq!(Vec::from_iter(taken.iter().map(|message| (message.id, message.text()))), ids);
+        cluster.start_all().await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn acks_ride_with_a_dequeue_whatever_it_finds() {
+    let (_cluster, _, jobs) = with_jobs(1).await;
+    jobs.enqueue_all(["a", "b"].map(|text| Message::text(text).ordering_key("k"))).await.unwrap();
+    let a = jobs.dequeue().await.unwrap().unwrap().receipt.unwrap();
+    let malformed = jobs.dequeue().max(1).ack([&*a, "?"]).await.unwrap_err();
+    assert!(malformed.to_string().starts_with("ack[1]"), "{malformed}");
+    let next = || jobs.dequeue().wait(NO_WAIT).max(1).ack([&a]).key("k");
+    let (first, repeat) = (next().await.unwrap(), next().await.unwrap());
+    assert!(first.stale.is_empty() && repeat.stale.is_empty() && first.messages[0].id == repeat.messages[0].id);
+
+    jobs.stop(keelq_client::api::Stop { wait: Some(false), ..Default::default() }).await.unwrap();
+    let last = jobs.dequeue().max(1).ack([&a]).ack(&first.messages[0].receipt).await.unwrap();
+    assert!(last.messages.is_empty() && last.stale == [a]);
+    assert_eq!(counts(&jobs).await, Default::default());
 }

@@ -180,6 +180,12 @@ async fn dev_runs_a_cluster_lists_its_nodes_keeps_its_data_and_stops_them() {
 #[tokio::test]
 async fn bench_reports_its_figures_and_leaves_no_queue() {
     let (_cluster, shell) = shell().await;
-    assert!(shell.json("bench --workload crowd --duration 0.5").await["messages"].as_u64() > Some(0));
+    for workload in ["serial", "crowd", "bulk", "pass-on", "fan-out", "fill"] {
+        assert!(
+            shell.json(&format!("bench --workload {workload} --duration 0.2")).await["messages"].as_u64() > Some(0)
+        );
+    }
+    let paced = shell.json("bench --rate 40 --batch 2 --concurrency 3 --size 9 --duration 1").await;
+    assert!(paced["messages"].as_u64().is_some_and(|sent| (1..=40).contains(&sent)), "{paced}");
     assert_eq!(shell.json("queue list").await["queues"].as_array().unwrap().len(), 2);
 }

@@ -82,7 +82,7 @@ impl Request {
                             body.list("enqueue").push(Object::default());
                             body.list("enqueue").last_mut().unwrap().set(field, json);
                         }
-                        "txn" | "visibility" | "ack" => body.set(field, json),
+                        "txn" | "visibility" | "ack" | "independent" => body.set(field, json),
                         _ if request.names.is_empty() => body.set(field, json),
                         _ => {
                             let message = body.messages().last_mut().unwrap();

@@ -167,6 +167,7 @@ scripts! {
 
     // Groups
     a_transactions_enqueues_are_a_group
+    independent_messages_are_groups_of_their_own
     a_group_follows_its_first_message
     a_group_needs_a_transaction
     holding_a_member_holds_the_group
