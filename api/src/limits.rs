@@ -32,6 +32,10 @@ pub const JSON_DEPTH: usize = 100;
 pub const SCHEMA_PROPERTIES: usize = 900;
 /// The text of a `payload_schema`.
 pub const SCHEMA_BYTES: usize = MIB;
+/// Subschemas that a `payload_schema` can apply to one value of a payload.
+pub const SCHEMA_COST: usize = 1_000;
+/// `$ref`s and combinators, one inside another, that it can apply to one value.
+pub const SCHEMA_CHAIN: usize = 12;
 /// A condition, a rule or a `correlation_like` pattern.
 pub const CONDITION_CHARS: usize = 4_000;
 /// Parentheses and `NOT`s inside each other in a condition.
@@ -50,3 +54,5 @@ pub const PAGE: usize = 1_000;
 pub const DURATION: Duration = Duration::from_secs(36_525 * 86_400);
 /// How long an idempotency key, or the way a transaction ended, is remembered at least.
 pub const MEMORY: Duration = Duration::from_secs(300);
+/// How long after its first try a call may be sent again: its key must still be remembered when it arrives.
+pub const REPEATS: Duration = Duration::from_secs(240);

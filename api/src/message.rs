@@ -4,9 +4,10 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
+use std::sync::LazyLock;
 
 use base64::Engine;
-use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
+use base64::engine::{DecodePaddingMode, GeneralPurposeConfig};
 use bytes::Bytes;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -350,9 +351,19 @@ impl<'de> Deserialize<'de> for HeaderValue {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Base64(pub Bytes);
 
+/// It writes padding, and reads with or without.
+const CONFIG: GeneralPurposeConfig =
+    GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent);
+
+#[cfg(target_arch = "x86_64")]
+static CODEC: LazyLock<base64::engine::Simd> = LazyLock::new(|| base64::engine::Simd::standard(CONFIG));
+#[cfg(not(target_arch = "x86_64"))]
+static CODEC: LazyLock<base64::engine::GeneralPurpose> =
+    LazyLock::new(|| base64::engine::GeneralPurpose::new(&base64::alphabet::STANDARD, CONFIG));
+
 impl Serialize for Base64 {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&BASE64_STANDARD.encode(&self.0))
+        serializer.serialize_str(&CODEC.encode(&self.0))
     }
 }
 
@@ -368,7 +379,7 @@ impl<'de> Deserialize<'de> for Base64 {
             }
 
             fn visit_str<E: de::Error>(self, text: &str) -> Result<Base64, E> {
-                let bytes = BASE64_STANDARD_NO_PAD.decode(text.trim_end_matches('='));
+                let bytes = CODEC.decode(text);
                 bytes.map(|bytes| Base64(bytes.into())).map_err(|error| E::custom(format!("not base64: {error}")))
             }
         }

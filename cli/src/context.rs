@@ -20,6 +20,9 @@ pub struct Connection {
     /// Makes a write safe to run again, for five minutes
     #[arg(long, global = true, value_name = "KEY")]
     idempotency_key: Option<String>,
+    /// This repeats a run whose outcome is unknown, so make even a refusal or an empty reply final
+    #[arg(long, global = true, requires = "idempotency_key")]
+    repeat: bool,
     /// How long to keep trying while the cluster has no leader
     #[arg(long, global = true, env = "KEELQ_PATIENCE", value_name = "DURATION", default_value = "10s")]
     patience: Seconds,
@@ -32,6 +35,7 @@ pub struct Context {
     urls: Vec<String>,
     patience: Duration,
     pub key: Option<String>,
+    pub is_repeat: bool,
     pub output: Format,
 }
 
@@ -47,8 +51,8 @@ pub struct InTxn {
 }
 
 impl Context {
-    pub fn new(Connection { url, idempotency_key, patience, output }: Connection) -> Self {
-        Context { urls: url, patience: patience.0, key: idempotency_key, output }
+    pub fn new(Connection { url, idempotency_key, repeat, patience, output }: Connection) -> Self {
+        Context { urls: url, patience: patience.0, key: idempotency_key, is_repeat: repeat, output }
     }
 
     pub async fn client(&self) -> Result<Client> {
@@ -57,7 +61,7 @@ impl Context {
 
     /// The call, under the user's idempotency key if there is one.
     pub fn keyed<'t, B, W, R>(&self, call: Call<'t, B, W, R>) -> Call<'t, B, W, R> {
-        self.key.iter().fold(call, Call::key)
+        self.key.iter().fold(call, if self.is_repeat { Call::repeat } else { Call::key })
     }
 
     /// Makes a change and prints its reply with `text`, unless it was only staged.
@@ -73,7 +77,7 @@ impl Context {
         R: Serialize + DeserializeOwned + Send + 'static,
     {
         let txn = in_txn.txn.map(|id| client.transaction(id));
-        let change = self.key.iter().fold(change, Change::key);
+        let change = self.key.iter().fold(change, if self.is_repeat { Change::repeat } else { Change::key });
         match (&txn, in_txn.auto_commit) {
             (Some(txn), Some(false)) => {
                 self.output.print(&change.staged_in(txn).await?, |staged| format!("staged in {}\n", staged.txn))

@@ -1,8 +1,8 @@
 //! `keelq dequeue`, `browse` and `listen`.
 
 use anyhow::Result;
-use keelq_client::Client;
 use keelq_client::api::*;
+use keelq_client::{Client, Dequeuing};
 
 use crate::Exit;
 use crate::context::Context;
@@ -103,7 +103,8 @@ pub async fn browse(search: Search, context: &Context) -> Result<()> {
 
 async fn fetch(queue: String, request: Dequeue, context: &Context) -> Result<()> {
     let (client, keeps_lease) = (context.client().await?, request.lease.is_some());
-    let call = context.key.iter().fold(client.queue(queue).dequeue_with(request), |call, key| call.key(key));
+    let keyed = if context.is_repeat { Dequeuing::repeat } else { Dequeuing::key };
+    let call = context.key.iter().fold(client.queue(queue).dequeue_with(request), keyed);
     let reply = call.await?;
     let (printed, result) = print(&reply, context.output);
     if keeps_lease && context.output == Format::Text {

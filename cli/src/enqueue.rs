@@ -5,7 +5,7 @@ use std::pin::Pin;
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use keelq_client::api::*;
-use keelq_client::{Client, Error};
+use keelq_client::{Call, Client, Error};
 use serde_json::value::RawValue;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
@@ -162,7 +162,7 @@ impl Sender<'_> {
     async fn send(&self, messages: Vec<Message>, key: Option<String>) -> Result<Enqueued, Error> {
         let txn = self.txn.map(|id| self.client.transaction(id));
         let call = txn.iter().fold(self.client.queue(&self.queue).enqueue_all(messages), |call, txn| call.within(txn));
-        let call = key.into_iter().fold(call, |call, key| call.key(key));
+        let call = key.into_iter().fold(call, if self.context.is_repeat { Call::repeat } else { Call::key });
         if self.is_immediate { call.immediate() } else { call }.await
     }
 

@@ -77,6 +77,12 @@ impl<B, W, R> Call<'_, B, W, R> {
         self.request.key = Some(key.into());
         self
     }
+
+    /// Repeats a call whose outcome is unknown, by its key. Whatever the answer is, it holds for every try.
+    pub fn repeat(mut self, key: impl Into<String>) -> Self {
+        self.request.is_repeat = true;
+        self.key(key)
+    }
 }
 
 impl<'t, W, R> Call<'t, api::Enqueue, W, R> {
@@ -168,6 +174,11 @@ impl<'t, B: Body, R: Reply> Change<'t, B, R> {
     /// As [`Call::key`].
     pub fn key(self, key: impl Into<String>) -> Self {
         Change { call: self.call.key(key), ..self }
+    }
+
+    /// As [`Call::repeat`].
+    pub fn repeat(self, key: impl Into<String>) -> Self {
+        Change { call: self.call.repeat(key), ..self }
     }
 
     /// For a drop: whatever is started, held or stored.

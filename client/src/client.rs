@@ -15,7 +15,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::call::{segment, with_query};
-use crate::convoy::{self, Roads};
+use crate::convoy::Roads;
 use crate::dequeue::countdown;
 use crate::nodes::Nodes;
 use crate::transport::{Request, Transport};
@@ -29,8 +29,7 @@ pub struct Client {
 
 pub(crate) struct Shared {
     pub transport: Transport,
-    pub enqueues: Roads<api::Enqueue>,
-    pub acks: Roads<api::Ack>,
+    pub roads: Roads,
 }
 
 /// How a client behaves.
@@ -62,12 +61,11 @@ impl Client {
 
     /// A client that has not tried any node yet.
     pub fn new(urls: impl IntoIterator<Item = impl AsRef<str>>, options: ClientOptions) -> Result<Self> {
-        // The last try must still find the first one's key remembered.
-        if options.patience > limits::MEMORY - Duration::from_secs(60) {
+        if options.patience > limits::REPEATS {
             return Err(Error::Invalid("patience is at most 4 minutes, since a key is remembered for 5".into()));
         }
         let transport = Transport::new(Nodes::new(urls)?, options.patience);
-        Ok(Client { shared: Arc::new(Shared { transport, enqueues: Roads::default(), acks: Roads::default() }) })
+        Ok(Client { shared: Arc::new(Shared { transport, roads: Roads::default() }) })
     }
 
     /// This client, once one of its nodes has answered.
@@ -126,7 +124,7 @@ impl Client {
 
     /// Consumes leased messages. The reply lists the receipts that were stale.
     pub fn ack<'t>(&self, receipts: impl IntoIterator<Item = impl Into<String>>) -> Call<'t, api::Ack, api::Settled> {
-        Call::post(self, "/v1/ack", api::Ack { receipts: strings(receipts), txn: None }).sent_by(convoy::send)
+        Call::post(self, "/v1/ack", api::Ack { receipts: strings(receipts), txn: None })
     }
 
     /// Gives leased messages back.

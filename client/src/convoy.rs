@@ -1,248 +1,191 @@
-//! Small calls that are made at the same time travel as one request.
+//! Single enqueues that are made on one queue at the same time travel as one request.
 //!
-//! There is no linger: a call goes at once unless others of its kind are on their way, and then with all
-//! that gathered meanwhile. A convoy is sent by a task of its own, so no caller's cancelling touches it.
-//! If it is refused, which changes nothing, each call goes again alone and gets its own answer.
+//! There is no linger: a message goes at once unless others are on their way, and then with all that
+//! gathered meanwhile. A convoy is sent by a task of its own, so no caller's cancelling touches it.
+//! If it is refused, which changes nothing, each message goes again alone and gets its own answer.
 
 use std::collections::{HashMap, VecDeque};
 
 use futures_util::future::{BoxFuture, join_all};
 use hyper::Method;
-use keelq_api::{self as api, Uuid};
+use keelq_api::{Code, Enqueue, Enqueued, Message, Uuid};
 use parking_lot::Mutex;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 
 use crate::transport::Request;
 use crate::{Client, Error, Result};
 
-/// With two on their way to a route, one is being answered while the other is being sent.
+/// With two on their way to a queue, one is being answered while the other is being sent.
 const IN_FLIGHT: usize = 2;
 const CONVOY_BYTES: usize = 1 << 20;
-/// A larger call gains nothing from company.
+/// A larger message gains nothing from company.
 const RIDER_BYTES: usize = 32 << 10;
-/// What a message or a receipt counts as at least, which keeps a convoy within the limit of one call.
-const ITEM_BYTES: usize = 256;
+/// What a message counts as beside its payload, which keeps a convoy within the limit of one call.
+const OVERHEAD_BYTES: usize = 256;
 /// A rider's idempotency key is this, its convoy's key, a colon and its seat.
 const KEY_PREFIX: &str = "convoy:";
 
-/// The body of a call that can travel with others.
-pub trait Cargo: Serialize + Send + Sync + Sized + 'static {
-    type Reply: DeserializeOwned + Send + 'static;
+/// The messages that are waiting, by the path of their queue's enqueue.
+pub type Roads = Mutex<HashMap<String, Road>>;
 
-    fn roads(client: &Client) -> &Roads<Self>;
-
-    /// About its size, unless it must go alone.
-    fn bytes(&self) -> Option<usize>;
-
-    fn merge<'a>(parts: impl Iterator<Item = &'a Self>) -> Self;
-
-    /// Takes this call's share off the end of a convoy's reply.
-    fn unload(&self, reply: &mut Self::Reply) -> Self::Reply;
-}
-
-/// The calls that are waiting, by route.
-pub struct Roads<C: Cargo>(Mutex<HashMap<String, Road<C>>>);
-
-struct Road<C: Cargo> {
-    waiting: VecDeque<Rider<C>>,
+#[derive(Default)]
+pub struct Road {
+    waiting: VecDeque<Rider>,
     drivers: usize,
 }
 
-struct Rider<C: Cargo> {
-    cargo: C,
-    caller: oneshot::Sender<Result<C::Reply>>,
+struct Rider {
+    message: Message,
+    caller: oneshot::Sender<Result<Enqueued>>,
 }
 
-impl<C: Cargo> Default for Roads<C> {
-    fn default() -> Self {
-        Roads(Mutex::default())
+/// Makes an enqueue: in company, if it is of one small message and has no transaction or key of its own.
+pub fn send(client: Client, request: Request, mut enqueue: Enqueue) -> BoxFuture<'static, Result<Enqueued>> {
+    Box::pin(async move {
+        let can_ride = enqueue.messages.len() == 1 && enqueue.txn.is_none() && request.key.is_none();
+        if let Some(message) = enqueue.messages.pop_if(|message| can_ride && bytes(message) <= RIDER_BYTES) {
+            return ride(client, request.path, message).await;
+        }
+        match inquire(&client, &request).await? {
+            Some(reply) => Ok(reply),
+            None => client.write(request, &enqueue).await,
+        }
+    })
+}
+
+async fn ride(client: Client, path: String, message: Message) -> Result<Enqueued> {
+    let (caller, answer) = oneshot::channel();
+    let needs_driver = {
+        let mut roads = client.shared.roads.lock();
+        let road = roads.entry(path.clone()).or_default();
+        road.waiting.push_back(Rider { message, caller });
+        let needs_driver = road.drivers < IN_FLIGHT;
+        road.drivers += usize::from(needs_driver);
+        needs_driver
+    };
+    if needs_driver {
+        tokio::spawn(Driver { client, path, is_off_duty: false }.drive());
+    }
+    answer.await.map_err(|_| Error::OutcomeUnknown { key: String::new(), cause: "the runtime has shut down".into() })?
+}
+
+/// For the repeat of a rider: its reply, if its convoy was applied. If that was not, it now never will be.
+async fn inquire(client: &Client, request: &Request) -> Result<Option<Enqueued>> {
+    let seat = request.key.as_ref().and_then(|key| key.strip_prefix(KEY_PREFIX)?.split_once(':'));
+    let Some((convoy, Ok(seat))) = seat.map(|(convoy, seat)| (convoy.to_owned(), seat.parse())) else {
+        return Ok(None);
+    };
+    let inquiry = Request { key: Some(convoy), is_repeat: true, ..Request::write(Method::POST, &request.path) };
+    match client.write(inquiry, &Enqueue::default()).await {
+        Ok(reply) => Ok(share_of(&reply, seat)),
+        // The convoy's key was concluded with a refusal.
+        Err(error) if error.code() == Some(Code::IdempotencyConflict) => Ok(None),
+        Err(error) => {
+            Err(Error::OutcomeUnknown { key: request.key.clone().unwrap_or_default(), cause: error.to_string() })
+        }
     }
 }
 
-/// Makes a call, in company if it has no key of its own.
-pub fn send<C: Cargo>(client: Client, request: Request, cargo: C) -> BoxFuture<'static, Result<C::Reply>> {
-    Box::pin(async move {
-        if request.key.is_some() || cargo.bytes().is_none_or(|bytes| bytes > RIDER_BYTES) {
-            return client.write(request, &cargo).await;
-        }
-        let (caller, answer) = oneshot::channel();
-        let needs_driver = {
-            let mut roads = C::roads(&client).0.lock();
-            let road = roads.entry(request.path.clone()).or_insert(Road { waiting: VecDeque::new(), drivers: 0 });
-            road.waiting.push_back(Rider { cargo, caller });
-            let needs_driver = road.drivers < IN_FLIGHT;
-            road.drivers += usize::from(needs_driver);
-            needs_driver
-        };
-        if needs_driver {
-            tokio::spawn(
-                Driver::<C> { client, path: request.path, is_off_duty: false, cargo: Default::default() }.drive(),
-            );
-        }
-        let cause = || Error::OutcomeUnknown { key: String::new(), cause: "the runtime has shut down".into() };
-        answer.await.map_err(|_| cause())?
-    })
-}
-
-/// As [`send`]. A repeat of an enqueue that was in a convoy first asks what became of that.
-pub fn send_enqueue(
-    client: Client,
-    request: Request,
-    enqueue: api::Enqueue,
-) -> BoxFuture<'static, Result<api::Enqueued>> {
-    let seat = request.key.as_ref().and_then(|key| key.strip_prefix(KEY_PREFIX)?.split_once(':'));
-    let Some((convoy, Ok(seat))) = seat.map(|(convoy, seat)| (convoy.to_owned(), seat.parse::<usize>())) else {
-        return send(client, request, enqueue);
-    };
-    Box::pin(async move {
-        let inquiry = Request { key: Some(convoy), is_repeat: true, ..Request::write(Method::POST, &request.path) };
-        match client.write::<api::Enqueued>(inquiry, &api::Enqueue::default()).await {
-            Ok(api::Enqueued { ids, duplicates }) if seat < ids.len() => Ok(api::Enqueued {
-                ids: vec![ids[seat]],
-                duplicates: Vec::from_iter(duplicates.contains(&seat).then_some(0)),
-            }),
-            Err(error) if error.code().is_none_or(api::Code::is_transient) => {
-                Err(Error::OutcomeUnknown { key: request.key.unwrap_or_default(), cause: error.to_string() })
-            }
-            _ => client.write(request, &enqueue).await,
-        }
-    })
-}
-
 /// Sends one convoy after another, until nobody is waiting.
-struct Driver<C: Cargo> {
+struct Driver {
     client: Client,
     path: String,
     is_off_duty: bool,
-    cargo: std::marker::PhantomData<C>,
 }
 
-impl<C: Cargo> Driver<C> {
+impl Driver {
     async fn drive(mut self) {
         while !self.is_off_duty {
-            let mut riders = self.board();
-            match riders.pop() {
-                Some(last) if riders.is_empty() => self.carry_alone(last, None).await,
-                Some(last) => self.carry(riders.into_iter().chain([last]).collect()).await,
-                None => {}
+            match <[Rider; 1]>::try_from(self.board()) {
+                Ok([rider]) => self.carry_alone(rider, None).await,
+                Err(riders) if riders.is_empty() => {}
+                Err(riders) => self.carry(riders).await,
             }
         }
     }
 
     /// The next convoy. With nobody waiting, the driver goes off duty under the same lock.
-    fn board(&mut self) -> Vec<Rider<C>> {
-        let (mut roads, mut riders, mut bytes) = (C::roads(&self.client).0.lock(), Vec::new(), 0);
-        while bytes < CONVOY_BYTES
+    fn board(&mut self) -> Vec<Rider> {
+        let (mut roads, mut riders, mut load) = (self.client.shared.roads.lock(), Vec::new(), 0);
+        while load < CONVOY_BYTES
             && let Some(rider) = roads.get_mut(&self.path).and_then(|road| road.waiting.pop_front())
         {
-            bytes += rider.cargo.bytes().unwrap_or(0);
+            load += bytes(&rider.message);
             riders.extend((!rider.caller.is_closed()).then_some(rider));
         }
-        if bytes == 0 {
+        if load == 0 {
             self.is_off_duty = true;
             leave(&mut roads, &self.path);
         }
         riders
     }
 
-    async fn carry(&self, riders: Vec<Rider<C>>) {
+    async fn carry(&self, riders: Vec<Rider>) {
         let convoy = Uuid::new_v4().to_string();
-        let (key_of, merged) =
-            (|seat| format!("{KEY_PREFIX}{convoy}:{seat}"), C::merge(riders.iter().map(|it| &it.cargo)));
+        let (messages, callers): (_, Vec<_>) = riders.into_iter().map(|rider| (rider.message, rider.caller)).unzip();
+        let (enqueue, callers) =
+            (Enqueue { messages, independent: Some(true), txn: None, visibility: None }, callers.into_iter());
         let request = Request { key: Some(convoy.clone()), ..Request::write(Method::POST, &self.path) };
-        let riders = riders.into_iter().enumerate();
-        match self.client.write(request, &merged).await {
-            Ok(mut reply) => riders.rev().for_each(|(_, it)| drop(it.caller.send(Ok(it.cargo.unload(&mut reply))))),
+        let key_of = |seat| format!("{KEY_PREFIX}{convoy}:{seat}");
+        match self.client.write(request, &enqueue).await {
+            Ok(reply) => callers.enumerate().for_each(|(seat, caller)| {
+                let short = || Error::OutcomeUnknown { key: key_of(seat), cause: "the reply has too few ids".into() };
+                caller.send(share_of(&reply, seat).ok_or_else(short)).ok();
+            }),
             Err(Error::Refused(problem)) if !problem.code.is_transient() => {
-                join_all(riders.map(|(seat, rider)| self.carry_alone(rider, Some(key_of(seat))))).await;
+                let riders =
+                    enqueue.messages.into_iter().zip(callers).map(|(message, caller)| Rider { message, caller });
+                join_all(riders.enumerate().map(|(seat, rider)| self.carry_alone(rider, Some(key_of(seat))))).await;
             }
-            Err(error) => riders.for_each(|(seat, it)| drop(it.caller.send(Err(share(&error, key_of(seat)))))),
+            Err(error) => {
+                callers.enumerate().for_each(|(seat, caller)| drop(caller.send(Err(retell(&error, key_of(seat))))))
+            }
         }
     }
 
-    async fn carry_alone(&self, Rider { cargo, mut caller }: Rider<C>, key: Option<String>) {
+    async fn carry_alone(&self, Rider { message, mut caller }: Rider, key: Option<String>) {
         let request = Request { key, ..Request::write(Method::POST, &self.path) };
+        let enqueue = Enqueue { messages: vec![message], ..Default::default() };
         tokio::select! {
             biased;
             () = caller.closed() => {}
-            reply = self.client.write(request, &cargo) => drop(caller.send(reply)),
+            reply = self.client.write(request, &enqueue) => drop(caller.send(reply)),
         }
     }
 }
 
-impl<C: Cargo> Drop for Driver<C> {
+impl Drop for Driver {
     /// Its runtime may shut down while the client lives on in another.
     fn drop(&mut self) {
         if !self.is_off_duty {
-            leave(&mut C::roads(&self.client).0.lock(), &self.path);
+            leave(&mut self.client.shared.roads.lock(), &self.path);
         }
     }
 }
 
-fn leave<C: Cargo>(roads: &mut HashMap<String, Road<C>>, path: &str) {
+fn leave(roads: &mut HashMap<String, Road>, path: &str) {
     match roads.get_mut(path) {
         Some(road) if road.drivers > 1 => road.drivers -= 1,
         _ => drop(roads.remove(path)),
     }
 }
 
+fn bytes(message: &Message) -> usize {
+    let json = message.payload.as_ref().map_or(0, |json| json.get().len());
+    OVERHEAD_BYTES + json + message.payload_base64.as_ref().map_or(0, |bytes| bytes.0.len())
+}
+
+fn share_of(reply: &Enqueued, seat: usize) -> Option<Enqueued> {
+    let duplicates = Vec::from_iter(reply.duplicates.binary_search(&seat).map(|_| 0));
+    Some(Enqueued { ids: vec![*reply.ids.get(seat)?], duplicates })
+}
+
 /// A convoy's failure, as one of its riders sees it.
-fn share(error: &Error, key: String) -> Error {
+fn retell(error: &Error, key: String) -> Error {
     match error {
         Error::OutcomeUnknown { cause, .. } => Error::OutcomeUnknown { key, cause: cause.clone() },
         Error::Refused(problem) => Error::Refused(problem.clone()),
         Error::Unreachable(cause) => Error::Unreachable(cause.clone()),
         other => Error::Invalid(other.to_string()),
-    }
-}
-
-impl Cargo for api::Enqueue {
-    type Reply = api::Enqueued;
-
-    fn roads(client: &Client) -> &Roads<Self> {
-        &client.shared.enqueues
-    }
-
-    fn bytes(&self) -> Option<usize> {
-        let ([message], None) = (&self.messages[..], self.txn) else { return None };
-        let json = message.payload.as_ref().map_or(0, |json| json.get().len());
-        Some(ITEM_BYTES + json + message.payload_base64.as_ref().map_or(0, |bytes| bytes.0.len()))
-    }
-
-    fn merge<'a>(parts: impl Iterator<Item = &'a Self>) -> Self {
-        let messages = parts.flat_map(|part| part.messages.iter().cloned()).collect();
-        api::Enqueue { messages, independent: Some(true), ..Default::default() }
-    }
-
-    fn unload(&self, reply: &mut api::Enqueued) -> api::Enqueued {
-        let ids = Vec::from_iter(reply.ids.pop());
-        let is_duplicate = reply.duplicates.pop_if(|index| *index == reply.ids.len()).is_some();
-        api::Enqueued { ids, duplicates: Vec::from_iter(is_duplicate.then_some(0)) }
-    }
-}
-
-impl Cargo for api::Ack {
-    type Reply = api::Settled;
-
-    fn roads(client: &Client) -> &Roads<Self> {
-        &client.shared.acks
-    }
-
-    fn bytes(&self) -> Option<usize> {
-        self.txn.is_none().then_some(ITEM_BYTES * self.receipts.len().max(1))
-    }
-
-    fn merge<'a>(parts: impl Iterator<Item = &'a Self>) -> Self {
-        api::Ack { receipts: parts.flat_map(|part| part.receipts.iter().cloned()).collect(), txn: None }
-    }
-
-    /// The stale ones are in the order of the receipts. Of a receipt that came twice, it is the later.
-    fn unload(&self, reply: &mut api::Settled) -> api::Settled {
-        let own = self.receipts.iter().rev().filter_map(|receipt| reply.stale.pop_if(|stale| stale == receipt));
-        let mut stale = Vec::from_iter(own);
-        stale.reverse();
-        api::Settled { stale }
     }
 }

@@ -11,15 +11,16 @@ use tokio::time::Instant;
 use crate::transport::Request;
 use crate::{Client, Result, Transaction};
 
+const LONGEST_TRY: Duration = Duration::from_secs(60);
+
 /// Awaiting it gives one message or none; after [`Dequeuing::max`], a [`Dequeued`].
 ///
 /// Unless told otherwise it waits for ever, and leases what it gets.
 #[must_use = "a call is made when it is awaited"]
 pub struct Dequeuing<'t, R = Option<Delivery>> {
     client: Client,
-    path: String,
+    request: Request,
     body: Dequeue,
-    key: Option<String>,
     txn: Option<&'t Transaction>,
     finish: fn(Dequeued) -> R,
 }
@@ -36,7 +37,8 @@ macro_rules! options {
 
 impl Dequeuing<'_> {
     pub(crate) fn new(client: &Client, path: String, body: Dequeue) -> Self {
-        Dequeuing { client: client.clone(), path, body, key: None, txn: None, finish: |mut all| all.messages.pop() }
+        let request = Request::write(Method::POST, path);
+        Dequeuing { client: client.clone(), request, body, txn: None, finish: |mut all| all.messages.pop() }
     }
 }
 
@@ -68,8 +70,8 @@ impl<'t, R> Dequeuing<'t, R> {
 
     /// Takes up to `max` messages. It still returns as soon as there is one.
     pub fn max(self, max: usize) -> Dequeuing<'t, Dequeued> {
-        let Dequeuing { client, path, body, key, txn, .. } = self;
-        Dequeuing { client, path, body: Dequeue { max: Some(max), ..body }, key, txn, finish: |all| all }
+        let Dequeuing { client, request, body, txn, .. } = self;
+        Dequeuing { client, request, body: Dequeue { max: Some(max), ..body }, txn, finish: |all| all }
     }
 
     /// Has a transaction hold the messages, in place of a lease.
@@ -98,8 +100,14 @@ impl<'t, R> Dequeuing<'t, R> {
 
     /// As [`crate::Call::key`].
     pub fn key(mut self, key: impl Into<String>) -> Self {
-        self.key = Some(key.into());
+        self.request.key = Some(key.into());
         self
+    }
+
+    /// As [`crate::Call::repeat`].
+    pub fn repeat(mut self, key: impl Into<String>) -> Self {
+        self.request.is_repeat = true;
+        self.key(key)
     }
 }
 
@@ -119,19 +127,25 @@ impl<'t, R: 't> IntoFuture for Dequeuing<'t, R> {
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
-            let Dequeuing { client, path, body, key, txn, finish } = self;
-            let remaining = countdown(body.wait.unwrap_or(Wait::Forever));
-            let encode =
-                || serde_json::to_vec(&Dequeue { wait: Some(remaining()), ..body.clone() }).unwrap_or_default().into();
-            let is_browse = body.mode == Some(Mode::Browse);
+            let Dequeuing { client, request, body, txn, finish } = self;
+            let (remaining, is_browse) =
+                (countdown(body.wait.unwrap_or(Wait::Forever)), body.mode == Some(Mode::Browse));
+            let is_lease = body.txn.is_none() && body.visibility != Some(Visibility::Immediate);
+            let goes_on = request.key.is_none() && body.ack.is_empty();
+            // What a lost try has leased comes back by itself. Any other must be repeated while its key is known.
+            let longest = if is_lease || is_browse || !goes_on { Wait::Forever } else { Wait::For(LONGEST_TRY) };
             loop {
-                let request = Request::write(Method::POST, &path);
-                let request = if is_browse { request } else { Request { key: key.clone(), ..request }.keyed() };
+                let turn = countdown(remaining().min(longest));
+                let encode =
+                    || serde_json::to_vec(&Dequeue { wait: Some(turn()), ..body.clone() }).unwrap_or_default().into();
+                let request = match is_browse {
+                    true => Request::write(Method::POST, &request.path),
+                    false => Request { may_be_late: is_lease, ..request.clone().keyed() },
+                };
                 let reply = client.shared.transport.json::<Dequeued>(&request, encode);
                 let reply = Transaction::guard(txn.filter(|_| !is_browse), reply).await?;
                 // A node ends a wait early when it stops, and when a transaction is half-way to its timeout.
-                let is_early = reply.messages.is_empty() && !reply.end_of_group && remaining() != Wait::ZERO;
-                if !is_early || key.is_some() || !body.ack.is_empty() {
+                if !reply.messages.is_empty() || reply.end_of_group || remaining() == Wait::ZERO || !goes_on {
                     return Ok(finish(reply));
                 }
             }

@@ -15,7 +15,7 @@ pub enum Error {
     /// No leader could be reached in time, and nothing changed.
     #[error("cannot reach the cluster: {0}")]
     Unreachable(String),
-    /// It may have been applied. Within five minutes it is safe to repeat it with this key.
+    /// It may have been applied. Within five minutes it is safe to repeat it with this key: see [`crate::Call::repeat`].
     #[error("the outcome is unknown ({cause}); repeat the call with the idempotency key {key}")]
     #[non_exhaustive]
     OutcomeUnknown { key: String, cause: String },

@@ -65,7 +65,7 @@ impl Queue {
         messages: impl IntoIterator<Item = Message>,
     ) -> Call<'t, api::Enqueue, api::Enqueued> {
         let body = api::Enqueue { messages: messages.into_iter().collect(), ..Default::default() };
-        Call::post(&self.client, self.path("/enqueue"), body).sent_by(convoy::send_enqueue)
+        Call::post(&self.client, self.path("/enqueue"), body).sent_by(convoy::send)
     }
 
     /// Takes the most urgent message.

@@ -2,7 +2,7 @@
 
 use std::error::Error as _;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
@@ -11,7 +11,7 @@ use hyper::header::HeaderValue;
 use hyper::{Method, Response};
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
-use keelq_api::{Code, IDEMPOTENCY_KEY_HEADER, LEADER_HEADER, Problem, REPEAT_HEADER, Uuid};
+use keelq_api::{Code, IDEMPOTENCY_KEY_HEADER, LEADER_HEADER, Problem, REPEAT_HEADER, Uuid, limits};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -32,6 +32,7 @@ pub struct Transport {
     patience: Duration,
 }
 
+#[derive(Clone)]
 pub struct Request {
     pub method: Method,
     pub path: String,
@@ -41,11 +42,20 @@ pub struct Request {
     pub is_repeat: bool,
     /// It may be sent again after a try with an unknown outcome.
     pub is_repeatable: bool,
+    /// It does no harm to repeat it after its key has been forgotten.
+    pub may_be_late: bool,
 }
 
 impl Request {
     pub fn read(path: impl Into<String>) -> Self {
-        Request { method: Method::GET, path: path.into(), key: None, is_repeat: false, is_repeatable: true }
+        Request {
+            method: Method::GET,
+            path: path.into(),
+            key: None,
+            is_repeat: false,
+            is_repeatable: true,
+            may_be_late: false,
+        }
     }
 
     pub fn write(method: Method, path: impl Into<String>) -> Self {
@@ -59,9 +69,31 @@ impl Request {
 
 /// How a try ended without an answer.
 enum Miss {
-    Final(Error),
+    /// The cluster has refused it, and that holds for any earlier try too.
+    Answered(Error),
+    /// It was turned away before its key was looked at, and would be again.
+    Barred(Error),
     NotApplied(Error),
     Unknown(String),
+}
+
+/// When the first try with an unknown outcome began. The monotonic clock stops while a machine is suspended.
+struct Doubt {
+    began: Instant,
+    wall: SystemTime,
+}
+
+impl Default for Doubt {
+    fn default() -> Self {
+        Doubt { began: Instant::now(), wall: SystemTime::now() }
+    }
+}
+
+impl Doubt {
+    /// A repeat might now find its key forgotten, and be applied a second time.
+    fn is_old(&self) -> bool {
+        self.began.elapsed().max(self.wall.elapsed().unwrap_or_default()) > limits::REPEATS
+    }
 }
 
 impl Transport {
@@ -69,7 +101,12 @@ impl Transport {
         let mut connector = HttpConnector::new();
         connector.set_nodelay(true);
         connector.set_connect_timeout(Some(QUIET + PROBE / 2));
-        connector.set_keepalive(Some(Duration::from_secs(30)));
+        // A connection that was dropped without a word ends within a minute, while its call can still be repeated.
+        connector.set_keepalive(Some(Duration::from_secs(20)));
+        connector.set_keepalive_interval(Some(Duration::from_secs(10)));
+        connector.set_keepalive_retries(Some(3));
+        #[cfg(target_os = "linux")]
+        connector.set_tcp_user_timeout(Some(Duration::from_secs(60)));
         let mut builder = legacy::Client::builder(TokioExecutor::new());
         builder.pool_timer(TokioTimer::new()).pool_idle_timeout(Duration::from_secs(60));
         Transport { http: builder.build(connector), nodes, patience }
@@ -90,9 +127,9 @@ impl Transport {
         body: impl Fn() -> Bytes,
         read: impl Fn(Response<Incoming>) -> F,
     ) -> Result<R> {
-        let (mut doubt, mut troubled_since, mut pause) = (None, None, BACKOFF.0);
+        let (mut doubt, mut troubled_since, mut pause) = (request.is_repeat.then(Doubt::default), None, BACKOFF.0);
         loop {
-            let (node, began) = (self.nodes.current(), Instant::now());
+            let (node, began, wall) = (self.nodes.current(), Instant::now(), SystemTime::now());
             let miss = tokio::select! {
                 biased;
                 result = self.try_on(&node, request, doubt.is_some(), body(), &read) => match result {
@@ -101,23 +138,33 @@ impl Transport {
                 },
                 () = self.goes_silent(&node) => Miss::Unknown(format!("{} has stopped answering", node.url)),
             };
-            let error = match miss {
-                Miss::Final(error) => return Err(error),
-                Miss::NotApplied(error) => error,
-                Miss::Unknown(cause) => Error::Unreachable(doubt.insert(cause).clone()),
+            let (error, is_hopeless) = match miss {
+                Miss::Answered(error) => return Err(error),
+                Miss::Barred(error) => (error, true),
+                Miss::NotApplied(error) => (error, false),
+                Miss::Unknown(cause) => {
+                    doubt.get_or_insert(Doubt { began, wall });
+                    (Error::Unreachable(cause), !request.is_repeatable)
+                }
             };
-            if error.code() != Some(Code::Overloaded) {
+            if !is_hopeless && error.code() != Some(Code::Overloaded) {
                 self.nodes.failed(&node);
             }
             let since = *troubled_since.get_or_insert(began);
             let since = *troubled_since.insert(if began.elapsed() > HEALTHY_TRY { Instant::now() } else { since });
-            if since.elapsed() >= self.patience || (doubt.is_some() && !request.is_repeatable) {
-                return Err(doubt
-                    .zip(request.key.clone())
-                    .map_or(error, |(cause, key)| Error::OutcomeUnknown { key, cause }));
+            let is_patient = !is_hopeless && since.elapsed() < self.patience;
+            if is_patient {
+                sleep(pause.mul_f64(rand::random_range(0.5..1.0))).await;
+                pause = BACKOFF.1.min(pause * 2);
             }
-            sleep(pause.mul_f64(rand::random_range(0.5..1.0))).await;
-            pause = BACKOFF.1.min(pause * 2);
+            match doubt.as_ref().zip(request.key.clone()) {
+                Some((doubt, key)) if !is_patient || (doubt.is_old() && !request.may_be_late) => {
+                    let cause = if let Error::Unreachable(cause) = error { cause } else { error.to_string() };
+                    return Err(Error::OutcomeUnknown { key, cause });
+                }
+                None if !is_patient => return Err(error),
+                _ => {}
+            }
         }
     }
 
@@ -130,7 +177,7 @@ impl Transport {
         read: impl Fn(Response<Incoming>) -> F,
     ) -> Result<R, Miss> {
         let response =
-            self.http.request(build(node, request, is_repeat, body).map_err(Miss::Final)?).await.map_err(|error| {
+            self.http.request(build(node, request, is_repeat, body).map_err(Miss::Barred)?).await.map_err(|error| {
                 let cause = format!("{}: {}", node.url, root_cause(&error));
                 if error.is_connect() { Miss::NotApplied(Error::Unreachable(cause)) } else { Miss::Unknown(cause) }
             })?;
@@ -148,14 +195,14 @@ impl Transport {
             return Err(if status.is_server_error() {
                 Miss::Unknown(cause)
             } else {
-                Miss::Final(Error::Unreachable(cause))
+                Miss::Barred(Error::Unreachable(cause))
             });
         };
         Err(match problem.code {
             Code::OutcomeUnknown => Miss::Unknown(format!("{} lost its leader during the call", node.url)),
             Code::Unavailable => Miss::NotApplied(Error::Unreachable(problem.detail)),
             Code::Overloaded => Miss::NotApplied(Error::Refused(problem)),
-            _ => Miss::Final(Error::Refused(problem)),
+            _ => Miss::Answered(Error::Refused(problem)),
         })
     }
 
@@ -179,10 +226,10 @@ impl Transport {
             Ok(Ok(_)) => Ok(()),
             Ok(Err(
                 Miss::Unknown(cause)
-                | Miss::Final(Error::Unreachable(cause))
+                | Miss::Barred(Error::Unreachable(cause))
                 | Miss::NotApplied(Error::Unreachable(cause)),
             )) => Err(cause),
-            Ok(Err(Miss::Final(error) | Miss::NotApplied(error))) => Err(error.to_string()),
+            Ok(Err(Miss::Answered(error) | Miss::Barred(error) | Miss::NotApplied(error))) => Err(error.to_string()),
             Err(_) => Err(format!("{} does not answer", node.url)),
         }
     }
@@ -194,7 +241,7 @@ fn build(node: &Node, request: &Request, is_repeat: bool, body: Bytes) -> Result
         let key = HeaderValue::from_bytes(key.as_bytes());
         let key = key.map_err(|_| Error::Invalid("an idempotency key cannot have control characters".into()))?;
         builder = builder.header(IDEMPOTENCY_KEY_HEADER, key);
-        if is_repeat || request.is_repeat {
+        if is_repeat {
             builder = builder.header(REPEAT_HEADER, "true");
         }
     }

@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use crate::Fault;
 
 const VERSION: u8 = 1;
+const TOTAL: &str = "stored types have only lists of known length";
 
 /// Encodes a value.
 pub fn encode<T: Serialize>(value: &T) -> Bytes {
@@ -19,13 +20,15 @@ pub fn encode<T: Serialize>(value: &T) -> Bytes {
 
 /// Encodes a value, followed by bytes that can later be read without a copy.
 pub fn encode_with_tail<T: Serialize>(value: &T, tail: &[u8]) -> Bytes {
-    const TOTAL: &str = "stored types have only lists of known length";
-    let size = bincode::options().serialized_size(value).expect(TOTAL) as usize;
-    let mut bytes = Vec::with_capacity(1 + size + tail.len());
+    let mut bytes = Vec::with_capacity(1 + size(value) + tail.len());
     bytes.push(VERSION);
     bincode::options().serialize_into(&mut bytes, value).expect(TOTAL);
     bytes.extend_from_slice(tail);
     bytes.into()
+}
+
+fn size<T: Serialize>(value: &T) -> usize {
+    bincode::options().serialized_size(value).expect(TOTAL) as usize
 }
 
 /// Decodes what [`encode`] made.
@@ -34,12 +37,10 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Fault> {
 }
 
 /// Decodes what [`encode_with_tail`] made.
-pub fn decode_with_tail<T: DeserializeOwned>(bytes: &Bytes) -> Result<(T, Bytes), Fault> {
-    let mut rest = body(bytes)?;
-    // A reader allocates by the lengths that it finds, so cap them by what is there.
-    let options = bincode::options().with_limit(rest.len() as u64);
-    let value = options.deserialize_from(&mut rest).map_err(damaged::<T>)?;
-    Ok((value, bytes.slice(bytes.len() - rest.len()..)))
+pub fn decode_with_tail<T: Serialize + DeserializeOwned>(bytes: &Bytes) -> Result<(T, Bytes), Fault> {
+    let value = bincode::options().allow_trailing_bytes().deserialize(body(bytes)?).map_err(damaged::<T>)?;
+    let tail = bytes.slice(bytes.len().min(1 + size(&value))..);
+    Ok((value, tail))
 }
 
 fn body(bytes: &[u8]) -> Result<&[u8], Fault> {

@@ -89,6 +89,7 @@ pub trait Part {
 macro_rules! parts {
     ($($type:ty: |$value:ident| $bytes:expr;)+) => {$(
         impl Part for $type {
+            #[inline]
             fn append_to(&self, key: &mut Key) {
                 let $value = self;
                 key.extend_from_slice(AsRef::<[u8]>::as_ref(&$bytes));
@@ -98,7 +99,6 @@ macro_rules! parts {
 }
 
 parts! {
-    Family: |family| [*family as u8];
     Clock: |clock| [*clock as u8];
     Stage: |stage| [*stage as u8];
     bool: |flag| [u8::from(*flag)];
@@ -133,8 +133,8 @@ impl<P: Part> Part for &P {
 /// Builds a key, or a prefix of keys: `key!(Entry, lane, stage)`.
 macro_rules! key {
     ($family:ident $(, $part:expr)*) => {{
-        let mut key = $crate::store::Key::new();
-        $crate::keys::Part::append_to(&$crate::keys::Family::$family, &mut key);
+        #[allow(unused_mut, reason = "a key may be only its family")]
+        let mut key = $crate::store::Key::from_slice(&[$crate::keys::Family::$family as u8]);
         $($crate::keys::Part::append_to(&$part, &mut key);)*
         key
     }};
@@ -144,15 +144,11 @@ pub(crate) use key;
 
 /// The keys that start with `prefix`, from those that go on with `from`.
 pub fn under(prefix: &[u8], from: &[u8]) -> Range<Key> {
-    let (mut start, mut end) = (Key::from_slice(prefix), Key::from_slice(prefix));
-    start.extend_from_slice(from);
     // No family is 0xff, so there is always a byte to raise.
-    while let Some(last) = end.pop() {
-        if last != u8::MAX {
-            end.push(last + 1);
-            break;
-        }
-    }
+    let last = prefix.iter().rposition(|&byte| byte != u8::MAX).unwrap_or(0);
+    let (mut start, mut end) = (Key::from_slice(prefix), Key::from_slice(&prefix[..last]));
+    start.extend_from_slice(from);
+    end.extend_from_slice(&[prefix[last] + 1]);
     start..end
 }
 

@@ -21,8 +21,12 @@ mod options;
 mod peer;
 mod server;
 mod service;
+mod socket;
 mod waiters;
 
 pub use options::Options;
 pub use server::{Error, run};
 pub use tokio_util::sync::CancellationToken;
+fn x(n: &str, d: usize) -> usize {
+    std::env::var(format!("X_{n}")).map_or(d, |v| v.parse().unwrap())
+}

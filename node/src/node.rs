@@ -10,6 +10,7 @@ use openraft::async_runtime::WatchReceiver;
 use openraft::metrics::{RaftMetrics, RaftServerMetrics};
 use openraft::{Config, SnapshotPolicy};
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -42,6 +43,10 @@ pub struct Node {
     pub local: Arc<Local>,
     /// Cancelled once the node has handed over and takes no more calls.
     pub stopping: CancellationToken,
+    /// Cancelled if it can catch up only by giving up its state first.
+    pub outgrown: CancellationToken,
+    /// Where calls are served.
+    pub front: Handle,
     state: Shared,
 }
 
@@ -65,7 +70,7 @@ impl Local {
 
 impl Node {
     /// Opens the stores and starts Raft, on the runtime that calls this.
-    pub async fn start(options: Options, dir: Arc<DataDir>, alarm: Alarm) -> Result<Arc<Node>, Error> {
+    pub async fn start(options: Options, dir: Arc<DataDir>, alarm: Alarm, front: Handle) -> Result<Arc<Node>, Error> {
         let (identity, log, machine) = dir.open(&alarm)?;
         let (id, state) = (identity.node, Shared::new(machine.store()));
         let local = Arc::new(Local {
@@ -81,7 +86,7 @@ impl Node {
         let network = Network::new(dialer.clone(), alarm.clone());
         let raft = Raft::new(id, raft_config()?, network, log.clone(), machine.clone()).await;
         let raft = raft.map_err(|error| alarm.fault().map_or(Error::Raft(error.to_string()), Error::from))?;
-        let (leadership, contact, stopping) = Default::default();
+        let (leadership, contact, stopping, outgrown) = Default::default();
         Ok(Arc::new(Node {
             options,
             id,
@@ -96,6 +101,8 @@ impl Node {
             contact,
             local,
             stopping,
+            outgrown,
+            front,
             state,
         }))
     }
@@ -123,8 +130,9 @@ impl Node {
 
     /// It has never voted or been given an entry.
     pub fn is_blank(&self) -> bool {
-        let roles = self.roles();
-        roles.vote.leader_id().term == 0 && roles.membership_config.log_id().is_none()
+        // The log knows from the start. The roles are empty until Raft has first reported them.
+        self.log.vote().is_none_or(|vote| vote.leader_id().term == 0)
+            && self.roles().membership_config.log_id().is_none()
     }
 
     pub fn status(&self) -> Status {
@@ -137,6 +145,7 @@ impl Node {
             is_blank: self.is_blank(),
             is_fresh: self.is_blank() && self.dir.was_damaged().is_ok_and(|was| !was),
             leader: self.leadership.borrow().leader(self),
+            vote: self.log.vote().map(Into::into),
             applied: self.progress().last_applied.map(|id| id.index()),
             wall: clock::wall(),
             free_bytes,

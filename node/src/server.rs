@@ -18,7 +18,7 @@ use crate::http::Door;
 use crate::leadership::{self, Leadership};
 use crate::node::Node;
 use crate::peer::{self, Dialer};
-use crate::{Options, compaction, membership};
+use crate::{Options, compaction, membership, socket};
 
 /// How long a damaged node looks for a healthy cluster before it gives up.
 const QUORUM_PATIENCE: Duration = Duration::from_secs(30);
@@ -39,6 +39,8 @@ pub enum Error {
          other nodes and then this one, or use `keelq restore` with a backup or a healthy node's directory"
     )]
     Beyond(Fault),
+    #[error("this node is behind, and has no room for a snapshot beside its old state; it starts over as a new node")]
+    Outgrown,
     #[error("the cluster does not take this node: {0}")]
     NotAdmitted(String),
     #[error("Raft has stopped: {0}")]
@@ -62,6 +64,15 @@ pub fn run(options: &Options, shutdown: &CancellationToken) -> Result<(), Error>
     loop {
         let fault = match live(options, &dir, shutdown) {
             Err(Error::Fault(fault @ Fault::Damaged(_))) => fault,
+            Err(Error::Outgrown) => {
+                tracing::warn!("{}", Error::Outgrown);
+                if runtime("rebuild", 1)?.block_on(shutdown.run_until_cancelled(finds_healthy_cluster(options)))
+                    == Some(true)
+                {
+                    dir.discard()?;
+                }
+                continue;
+            }
             end => return end,
         };
         tracing::error!("{fault}; looking for a healthy cluster to rebuild this node from");
@@ -77,12 +88,13 @@ pub fn run(options: &Options, shutdown: &CancellationToken) -> Result<(), Error>
 fn live(options: &Options, dir: &Arc<DataDir>, shutdown: &CancellationToken) -> Result<(), Error> {
     // Raft has threads of its own, so that no amount of work for clients can delay a heartbeat.
     let cores = std::thread::available_parallelism().map_or(2, usize::from);
-    let (consensus, front) = (runtime("raft", (cores / 4).clamp(1, 4))?, runtime("front", (cores / 2).max(1))?);
+    let (consensus, front) =
+        (runtime("raft", (cores / 4).clamp(1, 4))?, runtime("front", crate::x("FRONT", (cores / 2).max(1)))?);
     let clients = front.block_on(listen(options.listen, "--listen"))?;
     consensus.block_on(async {
         let peers = listen(options.peer_listen, "--peer-listen").await?;
-        let node = Node::start(options.clone(), dir.clone(), Alarm::default()).await?;
-        let door = Door::new(node.clone(), front.handle().clone());
+        let node = Node::start(options.clone(), dir.clone(), Alarm::default(), front.handle().clone()).await?;
+        let door = Door::new(node.clone());
         tracing::info!("{} serves clients on {} and peers on {}", options.name, options.listen, options.peer_listen);
         door.open(clients);
         tokio::spawn(peer::serve(node.clone(), door.clone(), peers));
@@ -92,6 +104,7 @@ fn live(options: &Options, dir: &Arc<DataDir>, shutdown: &CancellationToken) -> 
         tokio::select! {
             biased;
             fault = node.alarm.raised() => return Err(fault.into()),
+            () = node.outgrown.cancelled() => return Err(Error::Outgrown),
             error = raft_failure(&node) => return Err(error),
             result = membership::belong(&node) => result?,
             () = shutdown.cancelled() => {}
@@ -145,14 +158,7 @@ async fn finds_healthy_cluster(options: &Options) -> bool {
 }
 
 async fn listen(address: SocketAddr, flag: &'static str) -> Result<TcpListener, Error> {
-    const BACKLOG: u32 = 4_096;
-    let listen = || {
-        let socket = peer::socket_for(address)?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(BACKLOG)
-    };
-    listen().map_err(|error| Error::Listen(address, error, flag))
+    socket::listen(address).map_err(|error| Error::Listen(address, error, flag))
 }
 
 fn runtime(name: &str, threads: usize) -> Result<Runtime, Error> {

@@ -141,6 +141,18 @@ impl DataDir {
         Ok(aside)
     }
 
+    /// As [`DataDir::set_aside`], but the files are deleted.
+    pub fn discard(&self) -> Result<(), Fault> {
+        let aside = self.set_aside()?;
+        let mut stores = fs::read_dir(&aside).map_err(failed(&aside))?.flatten().filter(|entry| entry.path().is_dir());
+        stores.try_for_each(|store| fs::remove_dir_all(store.path())).map_err(failed(&aside))
+    }
+
+    /// The size of the state's files.
+    pub fn state_bytes(&self) -> u64 {
+        states(&self.root).iter().flatten().map(|state| bytes_in(state)).sum()
+    }
+
     /// Whether a node here was ever damaged. Such a node knows that a cluster exists, and never forms one.
     pub fn was_damaged(&self) -> Result<bool, Fault> {
         Ok(!numbered(&self.root, DAMAGED)?.is_empty())
@@ -168,6 +180,11 @@ impl DataDir {
         }
         fs::create_dir(&scratch).map_err(failed(&scratch))
     }
+}
+
+/// The size of the files in a directory, as far as they can be listed.
+pub(crate) fn bytes_in(dir: &Path) -> u64 {
+    fs::read_dir(dir).into_iter().flatten().flatten().filter_map(|file| Some(file.metadata().ok()?.len())).sum()
 }
 
 pub(crate) fn scratch(root: &Path) -> PathBuf {

@@ -51,6 +51,7 @@ pub struct Node {
     pub flags: Vec<String>,
     pub clock: Option<Clock>,
     pub disk: Option<Disk>,
+    peer_port: u16,
     process: Option<Child>,
     /// How long its log was when it was last started.
     log_start: usize,
@@ -64,7 +65,7 @@ impl Node {
 
     /// Where other nodes connect: its proxy.
     pub fn peer_address(&self) -> SocketAddr {
-        (self.ip, PROXY_PORT).into()
+        (self.ip, self.peer_port).into()
     }
 
     /// Its process id, unless it has ended.
@@ -114,12 +115,19 @@ impl Cluster {
         Ok(cluster)
     }
 
+    /// Has the nodes connect to each other directly, which is faster, and puts their links beyond `network`.
+    pub fn without_proxies(mut self) -> Self {
+        self.nodes.iter_mut().for_each(|node| node.peer_port = PEER_PORT);
+        self.peers = self.nodes.iter().map(Node::peer_address).collect();
+        self
+    }
+
     /// Makes room for one more node, and gives its index. It is not started, nor listed in `peers`.
     pub async fn add_node(&mut self) -> Result<usize> {
         let (name, ip) = (format!("n{}", self.nodes.len() + 1), self.new_address().await?);
         let dir = self.root.path().join(&name);
         let (flags, clock, disk, process, log_start) = Default::default();
-        self.nodes.push(Node { name, ip, dir, flags, clock, disk, process, log_start });
+        self.nodes.push(Node { name, ip, dir, flags, clock, disk, peer_port: PROXY_PORT, process, log_start });
         Ok(self.nodes.len() - 1)
     }
 

@@ -97,9 +97,12 @@ pub struct Sent {
     /// Who is to get it, on a queue with several consumers.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub consumers: Vec<String>,
+    /// The id that the enqueue's reply gave it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
 }
 
-/// A dequeue that removes.
+/// A dequeue that removes, and would take any message.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Dequeue {
@@ -128,6 +131,11 @@ pub struct Got {
     pub value: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub receipt: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    /// As the reply gave it. 1 shows that nobody can have held the message before.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deliveries: Option<u32>,
 }
 
 /// An ack or a nack.

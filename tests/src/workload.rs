@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use futures_util::future::join_all;
 use keelq_client::api::{QueueOptions, Retries, SubscriberOptions};
-use keelq_client::{Client, ClientOptions, Message, Transaction};
+use keelq_client::{Client, ClientOptions, Delivery, Error, Message, Transaction};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
@@ -26,7 +26,7 @@ const POLL: Duration = Duration::from_millis(300);
 /// How often a client dies in the middle of a call, or between two.
 const MORTALITY: f64 = 0.01;
 
-const QUEUES: [&str; 8] = ["plain", "orders", "invoices", "parcels", "topic", "keyed", "delayed", "probe"];
+const QUEUES: [&str; 9] = ["plain", "crowd", "orders", "invoices", "parcels", "topic", "keyed", "delayed", "probe"];
 const SUBSCRIBERS: [&str; 2] = ["all", "odd"];
 
 /// What one client does, again and again.
@@ -35,7 +35,11 @@ enum Role {
     Produce(&'static str),
     /// Gives each call one try on any node, as curl would.
     ProduceOnce,
+    /// Makes several single enqueues at once, which the client sends together.
+    Crowd,
     Consume(&'static str, Option<&'static str>),
+    /// Consumes what the crowd sends: with no lease, or with acks that ride with the next fetch.
+    Hurry,
     /// Turns orders into invoices and parcels in an open transaction.
     Transact,
     /// The same, in one call.
@@ -49,6 +53,9 @@ const ROLES: &[Role] = {
     &[
         Produce("plain"),
         ProduceOnce,
+        Crowd,
+        Hurry,
+        Consume("crowd", None),
         Consume("plain", None),
         Consume("plain", None),
         Produce("orders"),
@@ -133,7 +140,7 @@ async fn create_queues(client: &Client) -> Result<()> {
 
 impl Role {
     fn produces(self) -> bool {
-        matches!(self, Role::Produce(_) | Role::ProduceOnce)
+        matches!(self, Role::Produce(_) | Role::ProduceOnce | Role::Crowd)
     }
 }
 
@@ -155,6 +162,8 @@ impl Actor {
                 Role::Produce(queue) => self.produce(queue).await,
                 Role::ProduceOnce => self.produce_once().await,
                 Role::Consume(queue, consumer) => self.consume(queue, consumer).await,
+                Role::Crowd => self.crowd().await,
+                Role::Hurry => self.hurry().await,
                 Role::Transact => self.transact().await,
                 Role::PassOn => self.pass_on().await,
                 Role::Probe if phase.is_draining.load(SeqCst) => self.consume("probe", None).await,
@@ -183,8 +192,54 @@ impl Actor {
         self.recorder.record(start, outcome, Event::Enqueue { queue: "plain".into(), messages: vec![sent], txn: None });
     }
 
+    async fn crowd(&mut self) {
+        let (queue, start) = (self.client().queue("crowd"), self.recorder.now());
+        let sent = Vec::from_iter((0..self.rng.random_range(2..6)).map(|_| self.invent("crowd")));
+        let messages = Vec::from_iter(sent.iter().map(|sent| self.message(sent)));
+        let send = async |(sent, message): (Sent, Message)| {
+            let reply = match queue.enqueue(message.clone()).await {
+                // As a careful caller would. If that fails too, the doubt remains.
+                Err(Error::OutcomeUnknown { key, .. }) => {
+                    self.clients[0].queue("crowd").enqueue(message).repeat(key).await
+                }
+                reply => reply,
+            };
+            let messages = vec![Sent { id: reply.as_ref().ok().map(ToString::to_string), ..sent }];
+            self.recorder.record(
+                start,
+                outcome_of(&reply),
+                Event::Enqueue { queue: "crowd".into(), messages, txn: None },
+            );
+        };
+        join_all(sent.into_iter().zip(messages).map(send)).await;
+    }
+
+    async fn hurry(&mut self) {
+        let (queue, immediate) = (self.clients[0].queue("crowd"), self.rng.random_bool(0.3));
+        let mut held = Vec::new();
+        // The patient client, and no death: an immediate dequeue with an unknown outcome would excuse a loss.
+        for _ in 0..3 {
+            let (start, fetch) = (self.recorder.now(), queue.dequeue().wait(POLL).max(3));
+            let reply = if immediate { fetch.immediate() } else { fetch.lease(HOLD).ack(&held) }.await;
+            let (outcome, reply) = (outcome_of(&reply), reply.unwrap_or_default());
+            let (messages, lease) = (got(reply.messages), Some(HOLD.as_secs_f64()));
+            let acked =
+                Settle { receipts: std::mem::replace(&mut held, receipts(&messages)), stale: reply.stale, txn: None };
+            let dequeue =
+                Dequeue { queue: "crowd".into(), immediate, lease, max: Some(3), messages, ..Default::default() };
+            [Event::Ack(acked), Event::Dequeue(dequeue)]
+                .into_iter()
+                .for_each(|event| self.recorder.record(start, outcome, event));
+        }
+        self.settle(held).await;
+    }
+
     async fn consume(&mut self, queue: &str, consumer: Option<&str>) {
         let receipts = receipts(&self.dequeue(queue, consumer, None).await);
+        self.settle(receipts).await;
+    }
+
+    async fn settle(&mut self, receipts: Vec<String>) {
         if receipts.is_empty() || self.dies() {
             return;
         }
@@ -274,8 +329,7 @@ impl Actor {
             Some(txn) => self.call(call.within(txn)).await,
             None => self.call(call.lease(HOLD)).await,
         };
-        let got = reply.unwrap_or_default().messages.into_iter();
-        let messages = Vec::from_iter(got.map(|got| Got { value: value_in(&got.text()), receipt: got.receipt }));
+        let messages = got(reply.unwrap_or_default().messages);
         let dequeue = Dequeue {
             queue: queue.into(),
             consumer: consumer.map(Into::into),
@@ -294,11 +348,9 @@ impl Actor {
         let life =
             if self.dies() { Duration::from_micros(self.rng.random_range(0..3_000)) } else { 2 * crate::PATIENCE };
         let start = self.recorder.now();
-        match timeout(life, call).await {
-            Ok(Ok(reply)) => (start, Outcome::Confirmed, Some(reply)),
-            Ok(Err(error)) if !error.is_outcome_unknown() => (start, Outcome::Refused, None),
-            _ => (start, Outcome::Unknown, None),
-        }
+        timeout(life, call)
+            .await
+            .map_or((start, Outcome::Unknown, None), |reply| (start, outcome_of(&reply), reply.ok()))
     }
 
     fn dies(&mut self) -> bool {
@@ -344,6 +396,24 @@ fn payload(value: &str, length: usize) -> String {
 fn value_in(text: &str) -> String {
     let first = text.split(' ').next().unwrap_or_default();
     if text.split(' ').all(|word| word == first) { first } else { text }.to_owned()
+}
+
+fn outcome_of<T>(reply: &keelq_client::Result<T>) -> Outcome {
+    match reply {
+        Ok(_) => Outcome::Confirmed,
+        Err(error) if error.is_outcome_unknown() => Outcome::Unknown,
+        Err(_) => Outcome::Refused,
+    }
+}
+
+fn got(messages: Vec<Delivery>) -> Vec<Got> {
+    let got = |it: Delivery| Got {
+        value: value_in(&it.text()),
+        id: Some(it.id.to_string()),
+        deliveries: Some(it.deliveries),
+        receipt: it.receipt,
+    };
+    messages.into_iter().map(got).collect()
 }
 
 fn receipts(messages: &[Got]) -> Vec<String> {

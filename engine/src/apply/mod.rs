@@ -23,6 +23,7 @@ mod transaction;
 use std::collections::BTreeMap;
 use std::hash::Hasher;
 
+use keelq_api::limits;
 use serde::Serialize;
 use siphasher::sip::SipHasher24;
 
@@ -30,6 +31,7 @@ use crate::command::{Batch, Change, Command, Op, Verdict};
 use crate::error::Result;
 use crate::keys::key;
 use crate::model::{GateId, LaneId, Seq, Span, TableId, Tally, Time, Uid, Usage};
+use crate::outcome::Item;
 use crate::store::{Key, Store};
 use crate::view::View;
 use crate::{Effects, Error, Fault, Outcome, Reply, codec};
@@ -41,12 +43,17 @@ pub(crate) use enqueue::check_open_for_enqueue;
 /// After a fault the store holds part of the batch, and must not be used again.
 pub fn apply(store: &mut dyn Store, term: u64, batch: &Batch, effects: &mut Effects) -> Result<Vec<Reply>, Fault> {
     let mut view = View::open(store)?;
-    let mut replies = Vec::with_capacity(batch.commands.len());
+    let (mut replies, mut handed_out) = (Vec::with_capacity(batch.commands.len()), 0);
     for command in &batch.commands {
         let Command { user, key, op } = codec::decode(command)?;
         view.meta.now = batch.time.max(view.meta.now + Span(1));
         if view.meta.term != term || matches!(op, Op::Inaugurate) {
             timers::inaugurate(&mut view, term)?;
+        }
+        // Dequeues are short and their replies are not, and every replica has them all in memory at once.
+        if handed_out > limits::REQUEST_BYTES && matches!(op, Op::Take(_) | Op::Recall) {
+            replies.push(Ok(Outcome::Again));
+            continue;
         }
         let before = view.meta;
         match Step::new(&mut view, effects, batch.seed, user).call(key, op) {
@@ -61,6 +68,9 @@ pub fn apply(store: &mut dyn Store, term: u64, batch: &Batch, effects: &mut Effe
             }
         }
         view.store.keep();
+        if let Some(Ok(Outcome::Taken(taken))) = replies.last() {
+            handed_out += taken.items.iter().map(Item::reply_bytes).sum::<usize>();
+        }
     }
     view.store.put(key!(Meta), codec::encode(&view.meta));
     view.store.keep();

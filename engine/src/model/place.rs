@@ -9,7 +9,7 @@
 //! So the latest `top` is first, and the latest `before X` is nearest to X.
 
 use keelq_api::SortField;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use smallvec::SmallVec;
 
 use super::{Seq, Table, Time};
@@ -23,8 +23,27 @@ const END: u8 = 0xff;
 const UNCOMMITTED: [u8; 8] = [0xff; 8];
 
 /// A position in a lane. The default is ahead of every entry.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place(SmallVec<[u8; 24]>);
+
+// By hand, because the derived ones go byte by byte.
+impl Clone for Place {
+    fn clone(&self) -> Self {
+        Place::from_bytes(&self.0)
+    }
+}
+
+impl Serialize for Place {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(&self.0)
+    }
+}
+
+impl<'de> Deserialize<'de> for Place {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        <&[u8]>::deserialize(deserializer).map(Place::from_bytes)
+    }
+}
 
 /// What a sort list may look at.
 #[derive(Clone, Copy)]

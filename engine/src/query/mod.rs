@@ -13,6 +13,7 @@ mod fields;
 mod leases;
 mod listen;
 mod payload;
+mod schema_cost;
 mod search;
 mod walk;
 

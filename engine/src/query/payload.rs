@@ -17,6 +17,9 @@ use crate::model::{Digest, Table};
 /// A cache starts over when it has this many items.
 const CACHED: usize = 4_096;
 
+/// An explanation copies the payload for each alternative of the schema, so only a small payload gets one.
+const EXPLAINED_BYTES: usize = 64 << 10;
+
 /// Compiling costs far more than one enqueue does.
 #[derive(Default)]
 pub struct Compiled {
@@ -90,9 +93,11 @@ pub fn check(message: &api::Message, table: &Table, schema: Option<&Validator>) 
             Code::PayloadMismatch.because(format!("the payload does not meet the schema of table \"{name}\": {why}"))
         };
         let value = serde_json::from_slice(&payload.bytes).map_err(|error| mismatch(error.to_string()))?;
-        if let Err(error) = schema.validate(&value) {
+        if !schema.is_valid(&value) {
+            let error = (payload.size <= EXPLAINED_BYTES).then(|| schema.validate(&value).err()).flatten();
             // Masked, because errors reach logs and payloads must not.
-            return Err(mismatch(clip(&format!("at \"{}\", {}", error.instance_path(), error.masked()), 400)));
+            let why = error.map(|error| clip(&format!("at \"{}\", {}", error.instance_path(), error.masked()), 400));
+            return Err(mismatch(why.unwrap_or_else(|| "it is too large to say where".into())));
         }
     }
     Ok(payload)
@@ -139,6 +144,7 @@ pub fn check_schema(text: &str) -> Result<Digest, Problem> {
         let detail = format!("it has more than the limit of {} properties", limits::SCHEMA_PROPERTIES);
         return Err(Code::InvalidArgument.because(detail));
     }
+    super::schema_cost::check(&schema).map_err(|why| Code::InvalidArgument.because(why))?;
     compile(&schema)?;
     schema.sort_all_objects();
     Ok(Digest::of(schema.to_string()))

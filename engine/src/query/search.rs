@@ -95,6 +95,11 @@ impl Search {
         self.take.max.into()
     }
 
+    /// The op of one that is not picky, for messages that are still on their way.
+    pub fn blind_op(&self) -> Op {
+        Op::Take(self.take.clone())
+    }
+
     /// What to wake it for.
     pub fn watch(&self) -> Watch {
         let take = &self.take;

@@ -66,11 +66,14 @@ pub async fn dispatch(
     let (body, _share) = dispatcher.admission.read(&parts.headers, body).await?;
     let is_forwarded = parts.extensions.get() == Some(&Origin::Follower);
     let mut call = Kept::new(parts, body, is_forwarded)?;
-    Ok(if is_forwarded {
-        dispatcher.serve_forwarded(&call, next).await
-    } else {
-        dispatcher.persist(&mut call, next).await
-    })
+    if call.is_read() || call.is_dequeue() {
+        dispatcher.admission.check_room_for_reply()?;
+    }
+    let response = match is_forwarded {
+        true => dispatcher.serve_forwarded(&call, next).await,
+        false => dispatcher.persist(&mut call, next).await,
+    };
+    Ok(dispatcher.admission.count(response).await)
 }
 
 /// The layer around all routes: every reply names the leader.
@@ -125,7 +128,12 @@ impl Dispatcher {
             // A try that lasted this long was a wait under a healthy leader, and the trouble is new.
             let since = troubled_since.filter(|_| tried.elapsed() < ELECTION_WAIT).unwrap_or_else(Instant::now);
             troubled_since = Some(since);
-            if since.elapsed() >= ELECTION_WAIT || self.node.stopping.is_cancelled() && since.elapsed() > 25 * PAUSE {
+            // A wait may be of any length, but its connection is known to have been alive until a minute ago.
+            let may_be_forgotten = may_be_applied && !call.is_dequeue() && call.began.elapsed() > limits::REPEATS;
+            if may_be_forgotten
+                || since.elapsed() >= ELECTION_WAIT
+                || self.node.stopping.is_cancelled() && since.elapsed() > 25 * PAUSE
+            {
                 return match response.status() {
                     _ if may_be_applied => Refusal(outcome_unknown()).into_response(),
                     StatusCode::SERVICE_UNAVAILABLE => response,
@@ -146,11 +154,16 @@ impl Dispatcher {
         call.key.get_or_insert_with(|| Key { text: Uuid::new_v4().to_string(), is_borrowed: true, is_repeat: false });
         let is_stopping = self.node.stopping.is_cancelled();
         let request = call.forwarded(if is_stopping { Duration::MAX } else { call.waited() });
+        let is_lost = async {
+            changes.changed().await.ok();
+            // A hand-over is answered by the leader that was, just after the change.
+            tokio::time::sleep(if call.can_be_repeated() { Duration::ZERO } else { ELECTION_WAIT }).await;
+        };
         let result = tokio::select! {
             biased;
             result = self.forwarder.send(id, &leader.address, request) => result,
             // A leader that has gone silent will never answer.
-            _ = changes.changed(), if call.can_be_repeated() => Err(outcome_unknown()),
+            () = is_lost => Err(outcome_unknown()),
             // It is repeated with no wait.
             () = self.node.stopping.cancelled(), if call.can_be_repeated() && !is_stopping => Err(outcome_unknown()),
         };
@@ -183,6 +196,10 @@ impl Kept {
 
     fn is_read(&self) -> bool {
         matches!(self.parts.method, Method::GET | Method::HEAD) || self.parts.uri.path() == "/v1/listen"
+    }
+
+    fn is_dequeue(&self) -> bool {
+        self.parts.uri.path().ends_with("/dequeue")
     }
 
     /// Changes to the cluster itself do not go through the engine, so no key covers them.

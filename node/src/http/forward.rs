@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::http::{Request, Uri, header};
+use axum::http::{HeaderMap, Request, Uri, header};
 use axum::response::Response;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -23,6 +23,10 @@ use crate::peer::{Dialer, LinkError, Purpose};
 
 /// What a backup is sent as. It alone is passed on before it has all arrived.
 pub const STREAM: &str = "application/octet-stream";
+
+pub fn is_stream(headers: &HeaderMap) -> bool {
+    headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == STREAM)
+}
 
 pub struct Forwarder(Client<Connector, Full<Bytes>>);
 
@@ -45,7 +49,7 @@ impl Forwarder {
         let response = response.map_err(|error| if error.is_connect() { not_leading() } else { outcome_unknown() })?;
         let (mut parts, body) = response.into_parts();
         parts.headers.remove(header::CONNECTION);
-        if parts.headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == STREAM) {
+        if is_stream(&parts.headers) {
             return Ok(Response::from_parts(parts, Body::new(body)));
         }
         Ok(Response::from_parts(parts, body.collect().await.map_err(|_| outcome_unknown())?.to_bytes().into()))

@@ -16,10 +16,10 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::runtime::Handle;
 use tokio_util::task::TaskTracker;
 
 use crate::node::Node;
+use crate::socket::accept;
 use dispatch::{Dispatcher, Origin};
 
 /// A connection is closed if no request has begun and finished its headers within this time.
@@ -28,25 +28,23 @@ const IDLE: Duration = Duration::from_secs(120);
 #[derive(Clone)]
 pub struct Door {
     node: Arc<Node>,
-    runtime: Handle,
     connections: TaskTracker,
     for_clients: Router,
     for_followers: Router,
 }
 
 impl Door {
-    /// Calls are served on `runtime`.
-    pub fn new(node: Arc<Node>, runtime: Handle) -> Self {
+    pub fn new(node: Arc<Node>) -> Self {
         let router = routes::router(Arc::new(Dispatcher::new(node.clone())));
         let [for_clients, for_followers] =
             [Origin::Client, Origin::Follower].map(|origin| router.clone().layer(Extension(origin)).with_state(()));
-        Door { node, runtime, connections: TaskTracker::new(), for_clients, for_followers }
+        Door { node, connections: TaskTracker::new(), for_clients, for_followers }
     }
 
     /// Takes clients until the node is stopping.
     pub fn open(&self, listener: TcpListener) {
         let door = self.clone();
-        self.runtime.spawn(async move {
+        self.node.front.spawn(async move {
             while let Some(stream) = door.node.stopping.run_until_cancelled(accept(&listener)).await {
                 door.serve(stream, door.for_clients.clone());
             }
@@ -54,7 +52,7 @@ impl Door {
     }
 
     pub fn take_forwarded(&self, stream: TcpStream) -> io::Result<()> {
-        let (stream, _on_own_runtime) = (stream.into_std()?, self.runtime.enter());
+        let (stream, _on_own_runtime) = (stream.into_std()?, self.node.front.enter());
         self.serve(TcpStream::from_std(stream)?, self.for_followers.clone());
         Ok(())
     }
@@ -68,7 +66,6 @@ impl Door {
     fn serve(&self, stream: TcpStream, router: Router) {
         let stopping = self.node.stopping.clone();
         self.connections.spawn(async move {
-            stream.set_nodelay(true).ok();
             let mut builder = http1::Builder::new();
             builder.timer(TokioTimer::new()).header_read_timeout(IDLE);
             // When a client hangs up, hyper drops its call, which is how a waiter leaves its line.
@@ -78,16 +75,5 @@ impl Door {
                 connection.await.ok();
             }
         });
-    }
-}
-
-/// The next connection. Running out of file descriptors passes, so it does not end the listening.
-pub async fn accept(listener: &TcpListener) -> TcpStream {
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) => return stream,
-            Err(error) => tracing::warn!("cannot accept a connection: {error}"),
-        }
-        tokio::time::sleep(Duration::from_millis(100)).await;
     }
 }

@@ -2,31 +2,29 @@
 //!
 //! A leader may have been deposed without knowing it. Before it answers from its own state, a majority
 //! must confirm that it still leads. All readers that are waiting share one such round.
+//!
+//! The round is the survey's and not openraft's. That takes a late answer to one append for the answer to
+//! a later, empty one too, and so could count a follower that has since voted for another.
 
 use keelq_api::Problem;
-use openraft::ReadPolicy;
+use keelq_raft_store::Vote;
+use openraft::raft::linearizable_read::LinearizerOption;
 use tokio::sync::{mpsc, oneshot};
-use tokio_util::sync::CancellationToken;
+use tokio::time::timeout;
 
-use super::not_leading;
-use crate::node::Raft;
+use super::{Survey, not_leading};
+use crate::leadership::SILENCE;
+use crate::node::Node;
 
 pub struct Barrier(mpsc::UnboundedSender<oneshot::Sender<()>>);
 
+/// The readers that are waiting. They are refused once this is dropped.
+pub struct Readers(mpsc::UnboundedReceiver<oneshot::Sender<()>>);
+
 impl Barrier {
-    pub fn start(raft: Raft, ended: CancellationToken) -> Self {
-        let (sender, mut waiting) = mpsc::unbounded_channel::<oneshot::Sender<()>>();
-        tokio::spawn(ended.run_until_cancelled_owned(async move {
-            // Those who come during a round wait for the next: it may have begun before their call did.
-            let mut readers = Vec::new();
-            while waiting.recv_many(&mut readers, usize::MAX).await > 0 {
-                let is_leading = raft.ensure_linearizable(ReadPolicy::ReadIndex).await.is_ok();
-                for reader in readers.drain(..).filter(|_| is_leading) {
-                    reader.send(()).ok();
-                }
-            }
-        }));
-        Barrier(sender)
+    pub fn new() -> (Self, Readers) {
+        let (sender, waiting) = mpsc::unbounded_channel();
+        (Barrier(sender), Readers(waiting))
     }
 
     /// Returns once the state here includes all that was confirmed, anywhere, before this was called.
@@ -35,4 +33,23 @@ impl Barrier {
         self.0.send(reader).map_err(|_| not_leading())?;
         passed.await.map_err(|_| not_leading())
     }
+}
+
+impl Readers {
+    pub async fn serve(mut self, node: &Node, survey: &Survey, vote: Vote) {
+        // Those who come during a round wait for the next: it may have begun before their call did.
+        let mut readers = Vec::new();
+        while self.0.recv_many(&mut readers, usize::MAX).await > 0 {
+            let is_current = round(node, survey, vote).await.is_some();
+            for reader in readers.drain(..).filter(|_| is_current) {
+                reader.send(()).ok();
+            }
+        }
+    }
+}
+
+async fn round(node: &Node, survey: &Survey, vote: Vote) -> Option<()> {
+    let committed = node.raft.get_read_linearizer(LinearizerOption::new(None, true)).await.ok()?;
+    timeout(SILENCE, survey.confirm(node, vote)).await.ok()?;
+    committed.await_ready(&node.raft).await.ok().map(drop)
 }

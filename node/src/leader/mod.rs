@@ -15,7 +15,7 @@ use openraft::async_runtime::WatchReceiver;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-pub use sequencer::IfAbandoned;
+pub use sequencer::Care;
 pub use survey::{Survey, spare_bytes};
 pub use time_manager::Alarmclock;
 
@@ -44,10 +44,11 @@ impl Reign {
     pub async fn run(node: &Arc<Node>, vote: Vote, deposed: impl Future<Output = ()>) {
         let ended = CancellationToken::new();
         let _ends = ended.clone().drop_guard();
+        let (barrier, readers) = Barrier::new();
         let reign = Arc::new(Reign {
             vote,
             sequencer: Sequencer::start(node.clone(), vote, ended.clone()),
-            barrier: Barrier::start(node.raft.clone(), ended.clone()),
+            barrier,
             survey: Survey::default(),
             changing: Default::default(),
             ended,
@@ -63,6 +64,7 @@ impl Reign {
         tokio::select! {
             () = deposed => {}
             () = reign.survey.run(node) => {}
+            () = readers.serve(node, &reign.survey, vote) => {}
             _ = duties => {}
         }
     }
@@ -79,7 +81,7 @@ impl Reign {
     /// Proposes an op of the leader's own.
     async fn propose(&self, op: Op) -> Result<(), Problem> {
         let command = Command { user: String::new(), key: None, op };
-        self.sequencer.submit(&command, IfAbandoned::Keep)?.outcome().await.map(drop)
+        self.sequencer.submit(&command, Care::None)?.outcome().await.map(drop)
     }
 
     /// The followers can commit without the leader's fsync, but its unwritten entries would pile up.

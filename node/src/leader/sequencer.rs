@@ -15,7 +15,7 @@ use openraft::impls::ProgressResponder;
 use openraft::raft::ClientWriteResult;
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{Semaphore, mpsc, oneshot};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{not_leading, outcome_unknown};
@@ -27,24 +27,29 @@ const ENTRY_BYTES: usize = 1 << 20;
 const ENTRY_COMMANDS: usize = 512;
 /// The bytes that these take are bounded at the front door.
 const WAITING_COMMANDS: usize = 16_384;
+/// How long an unhurried command waits for another.
+const COMPANY: Duration = Duration::from_millis(1);
 /// After a hand-over, the entries in flight commit under the next leader, and their answers still come.
 const LAST_WORD: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Sequencer(mpsc::Sender<Waiting>);
 
-/// What becomes of the leases that a command took, if its caller has gone by then.
+/// What a command needs besides its place in line.
 #[derive(Clone, Copy, PartialEq)]
-pub enum IfAbandoned {
-    /// The caller can collect them with its idempotency key.
-    Keep,
-    Release,
+pub enum Care {
+    None,
+    /// Its caller has no key to collect leases by, so they are given back if it has gone by then.
+    ReleaseIfAbandoned,
+    /// Its caller is waiting for something else anyway, so it may wait a moment to share an entry.
+    Unhurried,
 }
 
 struct Waiting {
     command: Bytes,
     releaser: Option<Releaser>,
     caller: Option<oneshot::Sender<Answer>>,
+    can_wait: bool,
 }
 
 /// A reply on its way to a caller, who may go away at any point before taking it.
@@ -65,7 +70,7 @@ impl Drop for Answer {
         {
             let command = codec::encode(&Command { user: String::new(), key: *key, op });
             // If this fails too, the leases lapse.
-            sequencer.0.try_send(Waiting { command, releaser: None, caller: None }).ok();
+            sequencer.0.try_send(Waiting { command, releaser: None, caller: None, can_wait: false }).ok();
         }
     }
 }
@@ -82,12 +87,17 @@ impl Pending {
 
 impl Sequencer {
     pub fn start(node: Arc<Node>, vote: Vote, ended: CancellationToken) -> Self {
-        let (sender, mut waiting) = mpsc::channel(WAITING_COMMANDS);
-        tokio::spawn(async move {
-            let slots = Arc::new(Semaphore::new(ENTRIES_IN_FLIGHT));
+        let (sender, mut waiting) = mpsc::channel::<Waiting>(WAITING_COMMANDS);
+        // Beside the calls, so that all that they submit in one go is there when it gets to pack.
+        node.front.clone().spawn(async move {
+            let slots = Arc::new(Semaphore::new(crate::x("FLIGHT", ENTRIES_IN_FLIGHT)));
             while let Some(Ok(slot)) = ended.run_until_cancelled(slots.clone().acquire_owned()).await {
                 let Some(Some(first)) = ended.run_until_cancelled(waiting.recv()).await else { break };
-                let pack = pack(first, &mut waiting);
+                let company = match first.can_wait {
+                    true => timeout(COMPANY, waiting.recv()).await.ok().flatten(),
+                    false => None,
+                };
+                let pack = pack([first].into_iter().chain(company), &mut waiting);
                 if !pack.is_empty() {
                     let (result, ended) = (propose(&node, vote, &pack).await, ended.clone());
                     tokio::spawn(async move { (answer(pack, result, ended).await, slot) });
@@ -102,11 +112,11 @@ impl Sequencer {
     }
 
     /// Puts a command in line. Commands reach the log in the order in which they were submitted.
-    pub fn submit(&self, command: &Command, abandoned: IfAbandoned) -> Result<Pending, Problem> {
-        let (caller, pending) = oneshot::channel();
+    pub fn submit(&self, command: &Command, care: Care) -> Result<Pending, Problem> {
+        let ((caller, pending), can_wait) = (oneshot::channel(), care == Care::Unhurried);
         let releaser =
-            (abandoned == IfAbandoned::Release).then(|| Releaser { sequencer: self.clone(), key: command.key });
-        match self.0.try_send(Waiting { command: codec::encode(command), releaser, caller: Some(caller) }) {
+            (care == Care::ReleaseIfAbandoned).then(|| Releaser { sequencer: self.clone(), key: command.key });
+        match self.0.try_send(Waiting { command: codec::encode(command), releaser, caller: Some(caller), can_wait }) {
             Ok(()) => Ok(Pending(pending)),
             Err(TrySendError::Closed(_)) => Err(not_leading()),
             Err(TrySendError::Full(_)) => {
@@ -125,14 +135,16 @@ impl Waiting {
 }
 
 /// The commands for one entry, without those whose callers have gone.
-fn pack(first: Waiting, waiting: &mut mpsc::Receiver<Waiting>) -> Vec<Waiting> {
-    let (mut pack, mut bytes, mut next) = (Vec::new(), 0, Some(first));
-    while let Some(command) = next {
+fn pack(mut first: impl Iterator<Item = Waiting>, waiting: &mut mpsc::Receiver<Waiting>) -> Vec<Waiting> {
+    let (mut pack, mut bytes) = (Vec::new(), 0);
+    while let Some(command) = first
+        .next()
+        .or_else(|| (bytes < ENTRY_BYTES && pack.len() < ENTRY_COMMANDS).then(|| waiting.try_recv().ok())?)
+    {
         if !command.caller.as_ref().is_some_and(oneshot::Sender::is_closed) {
             bytes += command.command.len();
             pack.push(command);
         }
-        next = if bytes < ENTRY_BYTES && pack.len() < ENTRY_COMMANDS { waiting.try_recv().ok() } else { None };
     }
     pack
 }

@@ -1,14 +1,14 @@
 //! What the leader knows of its members: whether they answer, their clocks and their free space.
 
-use std::collections::BTreeMap;
-use std::sync::atomic::AtomicI64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicI64, AtomicU64};
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use keelq_api::{Code, Problem};
-use keelq_raft_store::NodeId;
+use keelq_raft_store::{NodeId, Vote};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, interval, timeout};
@@ -27,8 +27,11 @@ const COPIES: i64 = 3;
 pub struct Survey {
     reports: Mutex<BTreeMap<NodeId, Report>>,
     /// The members that have answered, or failed to, at least once.
-    asked: Mutex<BTreeMap<NodeId, bool>>,
+    asked: Mutex<BTreeSet<NodeId>>,
     news: Notify,
+    /// Each member is asked once in each round, as soon as it has answered for the last.
+    round: AtomicU64,
+    hurry: Notify,
     /// What enqueues may still take before the next reports.
     allowance: AtomicI64,
 }
@@ -37,6 +40,8 @@ pub struct Survey {
 pub struct Report {
     pub status: Status,
     pub at: Instant,
+    /// It was asked for after this round had begun.
+    round: u64,
 }
 
 /// The free space beyond what is kept so that a backlog can still be drained. It may be negative.
@@ -68,48 +73,64 @@ impl Survey {
     /// Waits for enough clocks to set cluster time by.
     pub async fn first_round(&self, node: &Node) {
         let voters: Vec<_> = node.roles().membership_config.voter_ids().collect();
-        let until = async |is_enough: &(dyn Fn(&BTreeMap<NodeId, bool>) -> bool + Sync)| loop {
+        self.until(|| voters.iter().filter(|id| self.last(**id).is_some()).count() > voters.len() / 2).await;
+        timeout(STRAGGLERS, self.until(|| voters.iter().all(|id| self.asked.lock().contains(id)))).await.ok();
+        self.steer(node, true);
+    }
+
+    /// Returns once a majority, asked after this was called, has said that it has cast no later vote.
+    pub async fn confirm(&self, node: &Node, vote: Vote) {
+        let (round, members) = (self.round.fetch_add(1, SeqCst) + 1, node.roles().membership_config);
+        self.hurry.notify_one();
+        let is_loyal = |id: &&NodeId| match self.reports.lock().get(id) {
+            _ if **id == node.id => node.log.vote() <= Some(vote),
+            report => report.is_some_and(|it| it.round >= round && it.status.vote.map(Vote::from) <= Some(vote)),
+        };
+        let has_majority = |voters: &BTreeSet<NodeId>| voters.iter().filter(is_loyal).count() > voters.len() / 2;
+        self.until(|| members.get_joint_config().iter().all(has_majority)).await;
+    }
+
+    async fn until(&self, is_so: impl Fn() -> bool) {
+        loop {
             let news = self.news.notified();
-            if is_enough(&self.asked.lock()) {
-                break;
+            if is_so() {
+                return;
             }
             news.await;
-        };
-        until(&|asked| voters.iter().filter(|id| asked.get(id) == Some(&true)).count() > voters.len() / 2).await;
-        timeout(STRAGGLERS, until(&|asked| voters.iter().all(|id| asked.contains_key(id)))).await.ok();
-        self.steer(node, true);
+        }
     }
 
     /// Asks each member for its status, again and again. A silent one does not hold up the others.
     pub async fn run(&self, node: &Node) {
         let (mut rounds, mut asking) = (interval(INTERVAL), FuturesUnordered::new());
         rounds.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        // A member that is being asked has no entry with a value.
-        let mut links = BTreeMap::<NodeId, Option<Option<Link>>>::new();
+        // Each member's last round and its link, unless it is being asked.
+        let mut idle = BTreeMap::<NodeId, Option<(u64, Option<Link>)>>::new();
         loop {
             tokio::select! {
                 _ = rounds.tick() => {
-                    self.note(node.id, Some(node.status()));
+                    self.note(node.id, self.round.fetch_add(1, SeqCst), Some(node.status()));
                     self.steer(node, false);
-                    let members = node.roles().membership_config;
-                    links.retain(|id, _| members.get_node(id).is_some());
-                    for (&id, member) in members.nodes().filter(|(id, _)| **id != node.id) {
-                        let Some(mut link) = links.entry(id).or_insert(Some(None)).take() else { continue };
-                        let address = member.address.clone();
-                        asking.push(async move { (id, node.dialer.status(id, &address, &mut link).await.ok(), link) });
-                    }
                 }
-                Some((id, status, link)) = asking.next() => {
-                    links.insert(id, Some(link));
-                    self.note(id, status);
+                () = self.hurry.notified() => {}
+                Some((id, round, status, link)) = asking.next() => {
+                    idle.insert(id, Some((round, link)));
+                    self.note(id, round, status);
                 }
+            }
+            let (round, members) = (self.round.load(SeqCst), node.roles().membership_config);
+            idle.retain(|id, _| members.get_node(id).is_some());
+            for (&id, member) in members.nodes().filter(|(id, _)| **id != node.id) {
+                let due = idle.entry(id).or_insert(Some((0, None))).take_if(|(last, _)| *last < round);
+                let Some(((_, mut link), address)) = due.map(|due| (due, member.address.clone())) else { continue };
+                asking.push(async move { (id, round, node.dialer.status(id, &address, &mut link).await.ok(), link) });
             }
         }
     }
 
-    fn note(&self, id: NodeId, status: Option<Status>) {
-        self.asked.lock().insert(id, status.is_some());
-        self.reports.lock().extend(status.map(|status| (id, Report { status, at: Instant::now() })));
+    fn note(&self, id: NodeId, round: u64, status: Option<Status>) {
+        self.asked.lock().insert(id);
+        self.reports.lock().extend(status.map(|status| (id, Report { status, at: Instant::now(), round })));
         self.news.notify_waiters();
     }
 

@@ -9,11 +9,11 @@ use std::time::Duration;
 use keelq_raft_store::{Identity, NodeId};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use tokio::net::{TcpSocket, TcpStream, lookup_host};
+use tokio::net::{TcpStream, lookup_host};
 
 use super::link::{Link, LinkError, within};
 use super::wire::{Hello, Purpose, Status, Welcome};
-use crate::Options;
+use crate::{Options, socket};
 
 const PATIENCE: Duration = Duration::from_secs(1);
 
@@ -96,7 +96,7 @@ impl Dialer {
     async fn connect(&self, address: &str) -> io::Result<TcpStream> {
         let mut result = Err(io::Error::new(io::ErrorKind::NotFound, format!("{address} has no IP address")));
         for target in lookup_host(address).await? {
-            let (socket, source) = (socket_for(target)?, self.0.source);
+            let (socket, source) = (socket::for_address(target)?, self.0.source);
             // Links leave by the address that they arrive at, so that a firewall can tell the nodes apart.
             let can_reach = source.is_ipv4() == target.is_ipv4() && source.is_loopback() == target.ip().is_loopback();
             if can_reach && !source.is_unspecified() && source != target.ip() {
@@ -107,7 +107,7 @@ impl Dialer {
                 break;
             }
         }
-        result
+        result.and_then(|stream| socket::tune(&stream).map(|()| stream))
     }
 }
 
@@ -117,8 +117,4 @@ async fn status(link: &mut Link) -> Result<Status, LinkError> {
         link.reader.read_hello().await
     })
     .await
-}
-
-pub fn socket_for(address: SocketAddr) -> io::Result<TcpSocket> {
-    if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }
 }

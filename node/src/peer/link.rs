@@ -51,7 +51,6 @@ pub struct Writer(OwnedWriteHalf);
 
 impl Link {
     pub fn new(stream: TcpStream) -> io::Result<Self> {
-        stream.set_nodelay(true)?;
         let (reader, writer) = stream.into_split();
         Ok(Link { reader: Reader(BufReader::with_capacity(32 << 10, reader)), writer: Writer(writer) })
     }

@@ -11,7 +11,7 @@ mod server;
 mod snapshot;
 mod wire;
 
-pub use dialer::{Dialer, socket_for};
+pub use dialer::Dialer;
 pub use link::{Link, LinkError, within};
 pub use network::Network;
 pub use server::{hash_at, serve};

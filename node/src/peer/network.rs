@@ -8,7 +8,7 @@ use futures_util::future::{BoxFuture, maybe_done};
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, Stream, StreamExt};
 use keelq_raft_store::format::weight;
-use keelq_raft_store::{Alarm, Checkpoint, Member, NodeId, Snapshot, Types, Vote};
+use keelq_raft_store::{Alarm, Checkpoint, LogId, Member, NodeId, Snapshot, Types, Vote};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{RPCOption, RaftNetworkFactory, RaftNetworkV2};
 use openraft::raft::{
@@ -17,6 +17,7 @@ use openraft::raft::{
 };
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
+use tokio::time::{Instant, timeout_at};
 
 use super::link::{Link, LinkError, Writer, within};
 use super::wire::{Append, Appended, Ballot, Purpose};
@@ -26,6 +27,9 @@ use super::{Dialer, snapshot};
 const PIPELINE: usize = 16;
 /// An append may take this long, and a second more for each of these bytes.
 const PATIENCE: (Duration, usize) = (Duration::from_secs(3), 256 << 10);
+
+/// A follower is told of commits at most this often. Nobody waits for its apply, so it may as well go in runs.
+const COMMIT_NEWS: Duration = Duration::from_millis(10);
 
 type Rpc<T> = Result<T, RPCError<Types>>;
 
@@ -91,7 +95,20 @@ async fn send_all(
     mut writer: Writer,
     sent: mpsc::Sender<Duration>,
 ) -> Option<Writer> {
-    while let Some(append) = appends.next().await {
+    #[allow(non_snake_case)]
+    let NEWS = COMMIT_NEWS * crate::x("NEWS", 10) as u32 / 10;
+    let mut told: Option<(Instant, Option<LogId>)> = None;
+    while let Some(mut append) = appends.next().await {
+        // An empty append only tells of a commit, which the next one will do too.
+        while let Some((at, _)) = told.filter(|_| append.entries.is_empty())
+            && let Ok(Some(next)) = timeout_at(at + NEWS, appends.next()).await
+        {
+            append = next;
+        }
+        match told.filter(|(at, _)| at.elapsed() < NEWS) {
+            Some((_, committed)) => append.leader_commit = committed,
+            None => told = Some((Instant::now(), append.leader_commit)),
+        }
         let bytes: usize = append.entries.iter().map(weight).sum();
         sent.send(PATIENCE.0 + Duration::from_secs((bytes / PATIENCE.1) as u64)).await.ok()?;
         writer.write(&Append::from(&append)).await.ok()?;
@@ -113,7 +130,7 @@ impl RaftNetworkV2<Types> for Peer {
         Box::pin(async move {
             let Link { reader, writer } = self.link().await.map_err(lost)?;
             let (sent, unanswered) = mpsc::channel(PIPELINE);
-            let sending = Box::pin(maybe_done(send_all(appends, writer, sent)));
+            let sending = Box::pin(maybe_done(send_all(appends.fuse(), writer, sent)));
             let answers = stream::unfold(Some((self, reader, unanswered, sending)), |state| async {
                 let (peer, mut reader, mut unanswered, mut sending) = state?;
                 let answer = {

@@ -12,9 +12,10 @@ use tokio::net::{TcpListener, TcpStream};
 use super::link::{Link, LinkError, within};
 use super::snapshot;
 use super::wire::{Append, Appended, Ballot, Hashing, Hello, Purpose, Welcome};
-use crate::http::{Door, accept};
+use crate::http::Door;
 use crate::membership;
 use crate::node::Node;
+use crate::socket::accept;
 
 const HELLO_PATIENCE: Duration = Duration::from_secs(5);
 /// A link that says nothing for this long may have lost its other end without a word.
@@ -58,6 +59,7 @@ async fn answer(node: &Arc<Node>, door: &Door, stream: TcpStream) -> Result<(), 
             let meta = SnapshotMeta { last_log_id: last.map(Into::into), last_membership: membership.try_into()? };
             snapshot::receive(node, link, vote.into(), meta).await
         }
+        Purpose::Room { bytes } => link.writer.write(&snapshot::has_room(node, bytes)).await,
         Purpose::Hash { mark } => {
             let hashed = hash_at(node, mark);
             link.writer.write(&Hashing::Armed).await?;

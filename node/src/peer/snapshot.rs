@@ -19,17 +19,23 @@ use crate::node::Node;
 const STALL: Duration = Duration::from_secs(15);
 const INSTALL: Duration = Duration::from_secs(120);
 const REDIAL: Duration = Duration::from_millis(250);
+const NO_ROOM: Duration = Duration::from_secs(5);
+const HEADROOM_BYTES: u64 = 64 << 20;
 
 /// Returns the receiver's vote.
 pub async fn send(peer: &Peer, vote: Vote, Snapshot { meta, snapshot }: Snapshot) -> Result<Vote, LinkError> {
-    let probe = || peer.dialer.dial(peer.id, &peer.address, Purpose::Status);
-    if let Err(error) = probe().await {
+    let bytes = snapshot.bytes();
+    let ask = async || peer.dialer.ask::<bool>(peer.id, &peer.address, Purpose::Room { bytes }, STALL).await;
+    if !ask().await.unwrap_or(false) {
         // openraft makes a new checkpoint for each try, so the next one waits until it can be used.
         drop(snapshot);
-        while probe().await.is_err() {
-            sleep(REDIAL).await;
+        loop {
+            match ask().await {
+                Ok(true) => return Err(LinkError::Silent),
+                Ok(false) => sleep(NO_ROOM).await,
+                Err(_) => sleep(REDIAL).await,
+            }
         }
-        return Err(error);
     }
     // Files are sent as they are, so damage in them would spread. Reading them through finds it.
     snapshot.hash().await.map_err(|fault| peer.alarm.raise(fault))?;
@@ -44,6 +50,22 @@ pub async fn send(peer: &Peer, vote: Vote, Snapshot { meta, snapshot }: Snapshot
     }
     within(STALL, link.writer.write(&Bytes::new())).await?;
     within(INSTALL, link.reader.read::<StoredVote>()).await.map(Vote::from)
+}
+
+/// A snapshot that filled the disk would stop the node, and have the cluster refuse enqueues meanwhile.
+pub fn has_room(node: &Node, bytes: u64) -> bool {
+    let (free, needed) = (node.dir.space().map_or(0, |(free, _)| free), bytes + HEADROOM_BYTES);
+    if free < needed {
+        let dir = node.dir.root().display();
+        tracing::warn!(
+            "a snapshot needs {needed} bytes, and {free} are free; add space, or delete any {dir}/damaged-*"
+        );
+        // Only for a state that is worth it: a disk that something else has filled will be emptied again.
+        if node.dir.state_bytes() > HEADROOM_BYTES && free + node.dir.state_bytes() >= needed {
+            node.outgrown.cancel();
+        }
+    }
+    free >= needed
 }
 
 pub async fn receive(node: &Node, link: Link, vote: Vote, meta: SnapshotMeta) -> Result<(), LinkError> {

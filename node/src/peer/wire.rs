@@ -42,6 +42,8 @@ pub enum Purpose {
     Hash { mark: u64 },
     /// HTTP, from a follower that passes on its clients' calls.
     Forward,
+    /// One `bool`: whether a snapshot of this size fits on its disk.
+    Room { bytes: u64 },
 }
 
 /// A node's account of itself.
@@ -55,6 +57,7 @@ pub struct Status {
     /// It is blank, and knows of no cluster that it once belonged to.
     pub is_fresh: bool,
     pub leader: Option<(NodeId, Member)>,
+    pub vote: Option<StoredVote>,
     pub applied: Option<u64>,
     pub wall: Time,
     pub free_bytes: u64,

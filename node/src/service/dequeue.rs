@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::writes::{Described, interrupted};
 use super::{Call, SYS};
-use crate::leader::not_leading;
+use crate::leader::{Care, not_leading};
 use crate::waiters::{Cue, Waiter};
 
 /// When a wait ends, unless it is for ever.
@@ -54,16 +54,18 @@ impl Call {
         // The acks are a call of their own, under a key that no header can spell.
         let key = self.key.as_ref().map(|key| CallKey::new(SYS, &format!("{}\nack", key.text), &Described(&acks)));
         let goes_first = deadline.has_passed() || self.is_remembered(key)?;
-        let acking = self.submit(key, acks)?;
+        let acking = self.submit_with(key, acks, if goes_first { Care::None } else { Care::Unhurried })?;
+        let taking = async {
+            match taking.await {
+                Err(problem) if !problem.code.is_transient() => Ok(api::Dequeued::default()),
+                taken => taken.map_err(interrupted),
+            }
+        };
         let (acked, taken) = match goes_first {
-            true => (Ok(acking.await?), taking.await),
-            false => tokio::join!(acking, taking),
+            true => (acking.await?, taking.await?),
+            false => tokio::try_join!(async { acking.await.map_err(interrupted) }, taking)?,
         };
-        let taken = match taken {
-            Err(problem) if !problem.code.is_transient() => api::Dequeued::default(),
-            taken => taken.map_err(interrupted)?,
-        };
-        Ok(api::Dequeued { stale: self.vet(render::settled(acked.map_err(interrupted)?, &receipts))?.stale, ..taken })
+        Ok(api::Dequeued { stale: self.vet(render::settled(acked, &receipts))?.stale, ..taken })
     }
 
     async fn take(&self, search: &Search, key: Option<CallKey>, deadline: Deadline) -> Result<api::Dequeued, Problem> {
@@ -116,8 +118,14 @@ impl Call {
             if cue == Cue::Check && self.is_remembered(key)? {
                 return Ok(None);
             }
-            let from = if let Cue::Turn { from, .. } = &cue { from.clone() } else { Place::default() };
-            let Ok(Look { found, patience }) = self.vet(look(self.node.reader(), search, &from)) else {
+            let seen = match &cue {
+                Cue::Early(count) => {
+                    Ok(Look { found: Some(Found { op: search.blind_op(), supply: Some(*count) }), patience: None })
+                }
+                Cue::Turn { from, .. } => look(self.node.reader(), search, from),
+                Cue::Check => look(self.node.reader(), search, &Place::default()),
+            };
+            let Ok(Look { found, patience }) = self.vet(seen) else {
                 // A refusal must be confirmed against the current state, as one with no wait is.
                 return Ok(None);
             };
@@ -175,9 +183,10 @@ fn decide(found: Option<Found>, cue: &Cue, search: &Search, waiter: &Waiter) -> 
         (Some(Found { op, supply: Some(supply) }), Cue::Turn { claimed, .. }) if supply > *claimed => {
             return Some((op, search.max().min(supply - claimed)));
         }
+        (Some(Found { op, .. }), Cue::Early(count)) => return Some((op, search.max().min(*count))),
         (Some(_), Cue::Check) => waiter.saw_messages(),
         (None, Cue::Check) => {}
-        (_, Cue::Turn { .. }) => waiter.pass(),
+        (_, Cue::Turn { .. } | Cue::Early(_)) => waiter.pass(),
     }
     None
 }

@@ -18,7 +18,7 @@ use tokio::task::block_in_place;
 
 pub use cluster::{describe, is_ready};
 
-use crate::leader::{IfAbandoned, Reign};
+use crate::leader::{Care, Reign};
 use crate::node::Node;
 
 /// Until there are users, every call is this one's.
@@ -71,7 +71,7 @@ impl Call {
     ) -> Result<Option<Outcome>, Problem> {
         let answer = self.decide(key, prepare).await;
         match self.has_rival(key).then(|| query::conclude(&answer)).flatten() {
-            Some(op) => self.submit(key, op)?.await.map(Some),
+            Some(op) => async { self.submit(key, op)?.await }.await.map(Some).map_err(writes::interrupted),
             None => answer,
         }
     }
@@ -114,9 +114,17 @@ impl Call {
         op: Op,
     ) -> Result<impl Future<Output = Result<Outcome, Problem>> + use<>, Problem> {
         let can_collect = self.key.as_ref().is_some_and(|key| !key.is_borrowed);
-        let abandoned =
-            if can_collect || !matches!(op, Op::Take(_)) { IfAbandoned::Keep } else { IfAbandoned::Release };
-        Ok(self.reign.sequencer.submit(&Command { user: SYS.to_owned(), key, op }, abandoned)?.outcome())
+        let care = if can_collect || !matches!(op, Op::Take(_)) { Care::None } else { Care::ReleaseIfAbandoned };
+        self.submit_with(key, op, care)
+    }
+
+    fn submit_with(
+        &self,
+        key: Option<CallKey>,
+        op: Op,
+        care: Care,
+    ) -> Result<impl Future<Output = Result<Outcome, Problem>> + use<>, Problem> {
+        Ok(self.reign.sequencer.submit(&Command { user: SYS.to_owned(), key, op }, care)?.outcome())
     }
 
     fn call_key(&self, request: &impl Serialize) -> Option<CallKey> {

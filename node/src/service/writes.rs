@@ -16,7 +16,7 @@ use crate::leader::outcome_unknown;
 /// How long a stop waits for what is held or staged, and how often it looks.
 const STOP_WAIT: (Duration, Duration) = (Duration::from_secs(60), Duration::from_millis(20));
 /// Preparing a larger request takes long enough to be moved off the threads that serve connections.
-const HEAVY_BYTES: usize = 256 << 10;
+const HEAVY_BYTES: usize = 64 << 10;
 
 type Answer<T> = Result<T, Problem>;
 
@@ -44,13 +44,19 @@ impl Call {
     }
 
     pub async fn enqueue(&self, queue: &str, request: &api::Enqueue) -> Answer<api::Enqueued> {
-        let described = ("enqueue", queue.parse::<api::Name>()?.folded(), request);
-        let is_repeat = self.key.as_ref().is_some_and(|key| key.is_repeat && !key.is_borrowed);
-        let outcome = match is_repeat && request.messages.is_empty() {
-            true => self.submit(self.call_key(&described), Op::Inquire)?.await?,
-            false => self.write(described, |reader| self.with_space(|| reader.enqueue(queue, request))).await?,
-        };
-        self.vet(render::enqueued(outcome))
+        let name = queue.parse::<api::Name>()?.folded();
+        let described = ("enqueue", &name, request);
+        if request.messages.is_empty() && self.key.as_ref().is_some_and(|key| key.is_repeat && !key.is_borrowed) {
+            return self.vet(render::enqueued(self.submit(self.call_key(&described), Op::Inquire)?.await?));
+        }
+        let is_ready = |message: &&api::Message| request.txn.is_none() && message.delay.is_none();
+        let (outcome, ()) = tokio::join!(
+            biased;
+            self.write(described, |reader| self.with_space(|| reader.enqueue(queue, request))),
+            // Once the enqueue is in line, a blocked dequeuer can get in line behind it.
+            async { self.node.local.waiters.expect(&name, request.messages.iter().filter(is_ready).count() as u64 * u64::from(request.messages.len() < crate::x("EARLY", 1000))) },
+        );
+        self.vet(render::enqueued(outcome?))
     }
 
     pub async fn pass_on(&self, request: &api::Commit) -> Answer<api::Committed> {
@@ -82,11 +88,19 @@ impl Call {
         let key = self.call_key(&request).unwrap_or_else(|| CallKey::new(SYS, &Uuid::new_v4().to_string(), &request));
         let mut has_begun = false;
         loop {
-            let slice = self.attempt(Some(key), |reader| block_in_place(|| sweeper.next(&reader)).map(Some)).await;
+            let mut refusal = None;
+            let next = |reader: Reader| {
+                let op = self.vet(block_in_place(|| sweeper.next(&reader)));
+                refusal = op.as_ref().err().cloned();
+                Ok(Some(op?))
+            };
+            let slice = self.attempt(Some(key), next).await;
             let outcome = slice.map_err(|problem| if has_begun { interrupted(problem) } else { problem })?;
             if let Some(count) = self.vet(sweeper.advance(&outcome.unwrap_or(Outcome::Done)))? {
                 return Ok(count);
             }
+            // An earlier try began it, and its queue has gone since.
+            refusal.map_or(Ok(()), Err)?;
             has_begun = true;
         }
     }

@@ -21,6 +21,8 @@ pub enum Cue {
     Check,
     /// Nothing ahead of `from` is new to it. Others have asked for `claimed` of the ready messages.
     Turn { from: Place, claimed: u64 },
+    /// A turn without a look: so many messages are on their way to the log, and its dequeue can go with them.
+    Early(u64),
 }
 
 /// Something other than a message that a waiter must hear of.
@@ -74,6 +76,7 @@ struct Picky {
 struct Turn {
     ticket: Ticket,
     from: Place,
+    coming: Option<u64>,
     /// Its holder has been told.
     is_taken: bool,
     /// Something has changed since its holder began to look.
@@ -133,7 +136,7 @@ impl Lines {
         let line = self.lines.get_mut(waiter.lines.first()?)?;
         let turn = line.turn.as_mut().filter(|turn| turn.ticket == ticket && !turn.is_taken)?;
         (turn.is_taken, turn.is_outdated) = (true, false);
-        Some(Cue::Turn { from: turn.from.clone(), claimed: line.claimed })
+        Some(turn.coming.map_or_else(|| Cue::Turn { from: turn.from.clone(), claimed: line.claimed }, Cue::Early))
     }
 
     /// A plain waiter has seen messages out of turn. They go to the front of the line.
@@ -172,6 +175,16 @@ impl Lines {
             line.give_back(std::mem::take(&mut waiter.claim));
             waiter.must_check = true;
         });
+    }
+
+    /// Messages for a queue's only consumer have been submitted. Only an idle line is told early.
+    pub fn expect(&mut self, queue: &str, count: u64) {
+        let is_idle = |line: &&mut Line| line.turn.is_none() && !line.is_open && line.picky.is_empty();
+        let Some(line) = self.lines.get_mut(&(queue.to_owned(), None)).filter(is_idle) else { return };
+        let Some(&ticket) = line.plain.first().filter(|_| count > 0) else { return };
+        line.turn =
+            Some(Turn { ticket, from: Place::default(), coming: Some(count), is_taken: false, is_outdated: false });
+        self.woken.push(ticket);
     }
 
     pub fn arrived(&mut self, arrival: &Arrival) {
@@ -241,7 +254,7 @@ impl Line {
         let picky = self.picky.iter().find(|(_, picky)| picky.unseen.is_some()).map(|(ticket, _)| ticket);
         let Some(&ticket) = plain.into_iter().chain(picky).min() else { return };
         let from = self.picky.get_mut(&ticket).and_then(|picky| picky.unseen.take()).unwrap_or_default();
-        self.turn = Some(Turn { ticket, from, is_taken: false, is_outdated: false });
+        self.turn = Some(Turn { ticket, from, coming: None, is_taken: false, is_outdated: false });
         woken.push(ticket);
     }
 }

@@ -40,6 +40,10 @@ impl Waiters {
         self.0.lock().0.concerned(Topic::Key(key)).next().is_some()
     }
 
+    pub fn expect(&self, queue: &str, count: u64) {
+        self.change(|lines| lines.expect(queue, count));
+    }
+
     pub fn wake(&self, effects: &Effects) {
         self.change(|lines| {
             if !lines.is_empty() {

@@ -97,3 +97,17 @@ fn a_stopped_queue_has_all_its_waiters_check() {
     lines.changed(Topic::Queue("q".into()));
     assert_eq!(lines.woken, tickets);
 }
+
+#[test]
+fn only_the_first_waiter_of_an_idle_line_goes_with_an_enqueue() {
+    let mut lines = Lines::default();
+    let [a, b] = [(); 2].map(|()| join(&mut lines, None));
+    lines.expect("q", 1);
+    lines.expect("q", 1);
+    assert_eq!((std::mem::take(&mut lines.woken), lines.cue(a)), (vec![a], Some(Cue::Early(1))));
+    lines.claim(a, 1);
+    arrive(&mut lines, "");
+    assert_eq!(turn(&mut lines), Some((b, 1)));
+    lines.expect("q", 1);
+    assert!(lines.woken.is_empty());
+}

@@ -87,6 +87,11 @@ impl Log {
         self.tail.lock().purged
     }
 
+    /// The last vote that was saved. No other node has been told of a later one.
+    pub fn vote(&self) -> Option<Vote> {
+        self.tail.lock().vote
+    }
+
     /// About how many bytes of disk the log takes.
     pub fn size(&self) -> u64 {
         self.disk.size()

@@ -34,6 +34,11 @@ impl Checkpoint {
         self.0.path().join("files")
     }
 
+    /// The size of its files.
+    pub fn bytes(&self) -> u64 {
+        dir::bytes_in(&self.path())
+    }
+
     /// A hash of the engine's rows, equal on equal replicas. Reading them all checks every checksum.
     pub async fn hash(&self) -> Result<String, Fault> {
         let path = self.path();

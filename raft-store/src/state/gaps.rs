@@ -30,7 +30,7 @@ impl Gaps {
     }
 
     fn around(&self, key: &[u8]) -> Option<(&Key, &Key)> {
-        self.last_from(key).filter(|(_, end)| key < end.as_slice())
+        self.last_from(key).filter(|(_, end)| *key < ***end)
     }
 
     fn last_from(&self, key: &[u8]) -> Option<(&Key, &Key)> {
@@ -66,7 +66,7 @@ impl Gaps {
             self.0.remove(&start);
             // Keys that differ early have the most room between them, and so the most tombstones.
             let mut pairs: Vec<_> = inside.windows(2).collect();
-            pairs.sort_by_cached_key(|pair| pair[0].iter().zip(pair[1]).take_while(|(a, b)| a == b).count());
+            pairs.sort_by_cached_key(|pair| pair[0].iter().zip(pair[1].iter()).take_while(|(a, b)| a == b).count());
             for pair in pairs.into_iter().take(PIECES) {
                 self.add(&successor(pair[0]), pair[1]);
             }
@@ -79,6 +79,6 @@ impl Gaps {
 /// The first key after this one.
 pub fn successor(key: &[u8]) -> Key {
     let mut next = Key::from_slice(key);
-    next.push(0);
+    next.extend_from_slice(&[0]);
     next
 }

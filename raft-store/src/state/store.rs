@@ -3,7 +3,7 @@
 //! The buffer is kept across applies. Most of a busy queue's rows are inserted and deleted within
 //! milliseconds, and those never reach RocksDB at all.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::ops::{Bound, Range};
 use std::path::Path;
 use std::sync::Arc;
@@ -25,7 +25,7 @@ pub struct RocksStore {
     /// Rows written since the last write-back. They hide RocksDB's rows of the same keys.
     live: BTreeMap<Key, Row>,
     /// Keys that RocksDB may still have, but that are deleted. None of them is in `live`.
-    dead: HashSet<Key>,
+    dead: foldhash::HashSet<Key>,
     /// Likewise, whole ranges.
     cleared: Vec<Range<Key>>,
     value_bytes: usize,
@@ -130,7 +130,7 @@ impl RocksStore {
         let (mut from, mut rows) = (Key::from_slice(range.start), Vec::new());
         while rows.len() < limit {
             from = self.gaps.end_of(&from).cloned().unwrap_or(from);
-            if from.as_slice() >= range.end {
+            if *from >= *range.end {
                 break;
             }
             let until = Key::from_slice(self.gaps.next_after(&from).map_or(range.end, |gap| range.end.min(gap)));
@@ -168,7 +168,7 @@ impl RocksStore {
 impl Store for RocksStore {
     fn get(&mut self, key: &[u8]) -> Result<Option<Bytes>, Fault> {
         self.check()?;
-        if let Some(row) = self.live.get(key) {
+        if let Some(row) = self.live.get(&Key::from_slice(key)) {
             return Ok(Some(row.value.clone()));
         }
         if self.is_deleted(key) {

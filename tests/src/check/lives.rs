@@ -46,6 +46,7 @@ pub struct Birth<'a> {
 
 /// One delivery.
 pub struct Hold<'a> {
+    pub got: &'a Got,
     pub start: Time,
     pub end: Time,
     /// It cannot have been over before this.
@@ -182,7 +183,7 @@ impl<'a> Ends<'a> {
         }
     }
 
-    fn hold(&self, record: &Record, dequeue: &'a Dequeue, got: &Got) -> Hold<'a> {
+    fn hold(&self, record: &Record, dequeue: &'a Dequeue, got: &'a Got) -> Hold<'a> {
         let receipt = got.receipt.as_deref().unwrap_or_default();
         let acks = self.acks.get(receipt).map_or(&[][..], Vec::as_slice);
         let txn = dequeue.txn.as_deref().or(acks.iter().find_map(|(_, txn)| *txn));
@@ -199,7 +200,7 @@ impl<'a> Ends<'a> {
             let acked = acks.iter().filter_map(|(ack, _)| ack.earliest()).chain(consumed.earliest());
             given_up.into_iter().flatten().copied().chain(acked).fold(lapse, Time::min)
         };
-        Hold { start: record.start, end: record.end, until: until.max(record.start), txn, consumed }
+        Hold { got, start: record.start, end: record.end, until: until.max(record.start), txn, consumed }
     }
 }
 

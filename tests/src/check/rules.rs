@@ -1,6 +1,6 @@
 //! One function for each promise.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::lives::{Birth, Effect, Life, Lives, Slot};
 use super::{Kind, Violation};
@@ -23,6 +23,8 @@ pub fn apply(lives: &Lives, records: &[Record]) -> Vec<Violation> {
         judge.one_holder(slot, life);
         judge.nothing_early(slot, life);
     }
+    judge.calls_whole();
+    judge.no_false_empty(records);
     judge.keys_in_order();
     records.iter().filter(|record| record.outcome == Outcome::Confirmed).for_each(|record| judge.observed(record));
     judge.service_returns(records);
@@ -69,6 +71,53 @@ impl Judge<'_> {
         // A transaction may take its own messages before it commits.
         if let Some(hold) = life.holds.iter().find(|hold| hold.end < from && (txn.is_none() || hold.txn != txn)) {
             self.blame_within(txn, Kind::Invented, format!("{slot} came out at {} but had not gone in", hold.end));
+        }
+        let id = life.birth.and_then(|birth| birth.sent.id.as_ref());
+        if let Some((id, other)) =
+            life.holds.iter().filter_map(|hold| id.zip(hold.got.id.as_ref())).find(|(a, b)| a != b)
+        {
+            self.blame(Kind::Invented, format!("{slot} went in with the id {id:?}, and came out with {other:?}"));
+        }
+    }
+
+    /// If one message of an enqueue with an unknown outcome came out, so must the rest.
+    fn calls_whole(&mut self) {
+        let doubtful = self.lives.slots.iter().filter_map(|(slot, life)| {
+            let birth = life.birth.filter(|birth| birth.txn.is_none() && matches!(birth.effect, Effect::Maybe(_)))?;
+            Some((birth.order.0, slot, !life.holds.is_empty()))
+        });
+        let seen = BTreeSet::from_iter(doubtful.clone().filter(|(.., is_seen)| *is_seen).map(|(call, ..)| call));
+        let missing = doubtful.filter(|(call, slot, is_seen)| {
+            !is_seen && seen.contains(call) && !self.lives.unseen.contains_key(&slot.lane)
+        });
+        let torn = missing.map(|(_, slot, _)| Violation {
+            kind: Kind::Torn,
+            detail: format!("{slot} never came out, but others of its call did"),
+        });
+        self.found.extend(torn);
+    }
+
+    /// A dequeue may not come back empty while a message was ready from its start to its end.
+    fn no_false_empty(&mut self, records: &[Record]) {
+        let mut ready = BTreeMap::<_, Vec<_>>::new();
+        for (slot, life) in &self.lives.slots {
+            let plain = life.birth.filter(|birth| birth.sent.key.is_none() && birth.sent.delay.is_none());
+            let first = life.holds.iter().find(|hold| hold.got.deliveries == Some(1));
+            let stretch = plain.and_then(|birth| birth.effect.latest()).zip(first.map(|hold| hold.start));
+            ready.entry(slot.lane).or_default().extend(stretch.map(|(from, until)| (from, until, *slot)));
+        }
+        ready.values_mut().for_each(|stretches| keep_longest(stretches));
+        for Record { start, end, event, .. } in records.iter().filter(|record| record.outcome == Outcome::Confirmed) {
+            let Event::Dequeue(it) = event else { continue };
+            // A long call may be a repeat, which comes back empty if what its first try took has lapsed.
+            let is_judged = it.messages.is_empty() && it.lease.is_none_or(|lease| end - start < lease - SLACK);
+            let Some(stretches) = ready.get(&(&*it.queue, it.consumer.as_deref())).filter(|_| is_judged) else {
+                continue;
+            };
+            let begun = &stretches[..stretches.partition_point(|(from, ..)| from < start)];
+            if let Some((_, _, slot)) = begun.last().filter(|(_, until, _)| end < until) {
+                self.blame(Kind::StaleRead, format!("a dequeue at {start} found nothing, when {slot} was ready"));
+            }
         }
     }
 
@@ -125,13 +174,7 @@ impl Judge<'_> {
             .iter()
             .filter_map(|(slot, life, birth)| Some((birth.effect.latest()?, self.first_consumed(slot, life)?, **slot)));
         let mut sure = Vec::from_iter(sure);
-        sure.sort_by(|a, b| a.0.total_cmp(&b.0));
-        // Of those committed by each time, the one that stayed longest.
-        for index in 1..sure.len() {
-            if sure[index].1 < sure[index - 1].1 {
-                sure[index] = (sure[index].0, sure[index - 1].1, sure[index - 1].2);
-            }
-        }
+        keep_longest(&mut sure);
         messages.sort_by_key(|(_, _, birth)| birth.order);
         for (index, (slot, life, birth)) in messages.iter().enumerate() {
             let Some(delivered) = life.holds.iter().map(|hold| hold.end).reduce(Time::min) else { continue };
@@ -178,6 +221,18 @@ impl Judge<'_> {
         let has_delivery = later().any(|record| matches!(&record.event, Event::Dequeue(it) if !it.messages.is_empty()));
         if !has_enqueue || !has_delivery {
             self.blame(Kind::NoService, "no message went in and came out after the last fault".into());
+        }
+    }
+}
+
+/// Sorts stretches of time by their starts, and gives each the end and the message of the longest begun by then.
+fn keep_longest(stretches: &mut [(Time, Time, Slot)]) {
+    stretches.sort_by(|a, b| a.0.total_cmp(&b.0));
+    for index in 1..stretches.len() {
+        if let (_, end, slot) = stretches[index - 1]
+            && stretches[index].1 < end
+        {
+            stretches[index] = (stretches[index].0, end, slot);
         }
     }
 }

@@ -173,3 +173,26 @@ fn a_history_that_makes_no_sense_is_refused() {
     assert!(check(&parse(&[put(1.0, "a"), put(2.0, "a")])).unwrap_err().to_string().contains("enqueued twice"));
     assert!(serde_json::from_value::<Record>(with(put(1.0, "a"), "tnx", "t")).unwrap_err().to_string().contains("tnx"));
 }
+
+#[test]
+fn half_of_a_call() {
+    let both = unknown(with(put(1.0, ""), "messages", json!([{"value": "a"}, {"value": "b"}])));
+    assert_eq!(wrong(&[both.clone(), take(2.0, "a"), take(3.0, "b")]), []);
+    assert_eq!(wrong(&[both, take(2.0, "a")]), [Torn]);
+}
+
+#[test]
+fn a_false_empty() {
+    let empty = |start| at(start, "dequeue", json!({"queue": "q"}));
+    let taken = |deliveries| with(take(3.0, ""), "messages", json!([{"value": "a", "deliveries": deliveries}]));
+    assert_eq!(wrong(&[put(1.0, "a"), empty(2.0), taken(1)]), [StaleRead]);
+    assert_eq!(wrong(&[put(1.0, "a"), empty(2.0), taken(2)]), []);
+    assert_eq!(wrong(&[put(1.0, "a"), empty(1.05), empty(2.95), taken(1)]), []);
+}
+
+#[test]
+fn another_messages_id() {
+    let with_id = |record, id| with(record, "messages", json!([{"value": "a", "id": id}]));
+    assert_eq!(wrong(&[with_id(put(1.0, ""), "1"), with_id(take(2.0, ""), "1")]), []);
+    assert_eq!(wrong(&[with_id(put(1.0, ""), "1"), with_id(take(2.0, ""), "2")]), [Invented]);
+}

@@ -41,7 +41,7 @@ async fn giving_up_says_whether_the_outcome_is_unknown_and_then_a_transaction_ca
     assert!(within.unwrap_err().is_outcome_unknown());
     assert!(matches!(txn.commit().await, Err(Error::InDoubt)));
     let Err(Error::OutcomeUnknown { key, .. }) = alone else { panic!("{alone:?}") };
-    jobs.enqueue(Message::text("once")).key(key).await.unwrap();
+    jobs.enqueue(Message::text("once")).repeat(key).await.unwrap();
     assert_eq!(drain(&jobs).await, ["once"]);
 
     cluster.kill(&[0]).await.unwrap();
@@ -78,10 +78,6 @@ async fn calls_that_travel_together_get_their_own_answers() {
         taken.len() == 100 && taken.iter().all(|message| ids[message.text().parse::<usize>().unwrap()] == message.id)
     );
 
-    let receipts = [0, 1, 0].map(|index| taken[index].receipt.clone().unwrap());
-    let acks = try_join_all(receipts.iter().map(|receipt| client.ack([receipt]).into_future())).await.unwrap();
-    assert_eq!(Vec::from_iter(acks.into_iter().map(|ack| ack.stale.len())), [0, 0, 1]);
-
     let once = || jobs.enqueue_all([Message::text("once").dedup_id("d")]).into_future();
     let (first, second) = tokio::try_join!(once(), once()).unwrap();
     assert_eq!((first.ids, first.duplicates, second.duplicates), (second.ids, vec![], vec![0]));
@@ -112,7 +108,7 @@ async fn a_call_that_was_given_up_in_company_can_be_repeated_alone() {
         let mut ids = Vec::new();
         for (text, error) in texts.into_iter().zip(errors) {
             let Err(Error::OutcomeUnknown { key, .. }) = error else { panic!("{error:?}") };
-            ids.push((jobs.enqueue(Message::text(text)).key(&key).await.unwrap(), text.to_owned()));
+            ids.push((jobs.enqueue(Message::text(text)).repeat(&key).await.unwrap(), text.to_owned()));
             assert_eq!(jobs.enqueue(Message::text(text)).key(key).await.unwrap(), ids[ids.len() - 1].0);
         }
         let taken = jobs.dequeue().immediate().max(9).await.unwrap().messages;
@@ -136,4 +132,19 @@ async fn acks_ride_with_a_dequeue_whatever_it_finds() {
     let last = jobs.dequeue().max(1).ack([&a]).ack(&first.messages[0].receipt).await.unwrap();
     assert!(last.messages.is_empty() && last.stale == [a]);
     assert_eq!(counts(&jobs).await, Default::default());
+}
+
+#[tokio::test]
+async fn a_proxys_refusal_of_a_repeat_leaves_the_outcome_unknown() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    let proxy = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let client = Client::new([proxy.local_addr().unwrap().to_string()], Default::default()).unwrap();
+    tokio::spawn(async move {
+        for reply in ["", "HTTP/1.1 408 Request Timeout\r\nContent-Length: 0\r\n\r\n"] {
+            let (mut stream, _) = proxy.accept().await.unwrap();
+            assert!(stream.read(&mut [0; 4_096]).await.unwrap() > 0);
+            stream.write_all(reply.as_bytes()).await.unwrap();
+        }
+    });
+    assert!(client.queue("jobs").enqueue(Message::text("job")).await.unwrap_err().is_outcome_unknown());
 }

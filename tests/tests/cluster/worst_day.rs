@@ -13,7 +13,7 @@ use keelq_chaos::{eventually, http};
 use keelq_client::api::{QueueOptions, Retries, Selection};
 use keelq_client::{Code, Message};
 use serde_json::json;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::*;
@@ -90,6 +90,11 @@ async fn a_filling_disk_refuses_enqueues_keeps_draining_and_recovers() {
     eventually("enqueues are taken again", async || jobs.enqueue(Message::text("again")).await.ok()).await.unwrap();
 }
 
+/// A mebibyte that does not compress.
+fn noise() -> Message {
+    Message::text(String::from_iter((0..1 << 20).map(|_| rand::random_range('#'..'['))))
+}
+
 fn bytes_under(path: &Path) -> u64 {
     use std::os::unix::fs::MetadataExt;
     let inside = std::fs::read_dir(path).into_iter().flatten().flatten().map(|entry| bytes_under(&entry.path()));
@@ -105,11 +110,11 @@ async fn disk_use_follows_live_data() {
     let jobs = client.queue("jobs");
     let (max_retries, retry_delay) = (Some(Retries::Forever), Some(NO_WAIT.into()));
     jobs.create(QueueOptions { max_retries, retry_delay, ..Default::default() }).await.unwrap();
-    let noise = Vec::from_iter((0..1 << 20).map(|_| rand::random::<u8>()));
-    jobs.enqueue(Message::bytes(noise.clone()).correlation("failing")).await.unwrap();
+    let noise = noise();
+    jobs.enqueue(noise.clone().correlation("failing")).await.unwrap();
     // 250 MiB pass through, and as much again is handed out and given back.
     for _ in 0..250 {
-        let id = jobs.enqueue(Message::bytes(noise.clone())).await.unwrap();
+        let id = jobs.enqueue(noise.clone()).await.unwrap();
         let failing = jobs.dequeue().correlation("failing").with_payload(false).await.unwrap().unwrap();
         client.nack(failing.receipt).await.unwrap();
         client.ack(jobs.dequeue().msgid(id).with_payload(false).await.unwrap().unwrap().receipt).await.unwrap();
@@ -142,7 +147,7 @@ async fn a_clock_that_jumps_a_day_either_way_fires_nothing_early_and_freezes_not
 #[tokio::test]
 async fn overload_is_told_to_slow_down_and_then_served() {
     let (cluster, _, jobs) = with_jobs(1).await;
-    let (url, body) = (cluster.nodes[0].url(), json!({"messages": [{"payload": "job"}]}).to_string());
+    let (url, body) = (cluster.nodes[0].url(), json!({"messages": [{"payload": "x".repeat(100_000)}]}).to_string());
     let hog = async |_| {
         let mut stream = TcpStream::connect(url.trim_start_matches("http://")).await.unwrap();
         let head = format!("POST /v1/commit HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n", 32 << 20);
@@ -154,8 +159,54 @@ async fn overload_is_told_to_slow_down_and_then_served() {
     let is_refused = async || Some(enqueue().await).filter(|reply| reply.status != 200);
     let refusal = eventually("a call is refused", is_refused).await.unwrap();
     assert!(refusal.code() == (429, "overloaded") && refusal.headers.contains_key("retry-after"), "{refusal:?}");
+    assert_eq!(cluster.call(0, "/v1/ack", json!({"receipts": []})).await.unwrap().status, 200, "small calls go on");
     drop(hogs);
-    jobs.enqueue(Message::text("job")).await.unwrap();
+    jobs.enqueue(Message::text("x".repeat(100_000))).await.unwrap();
+}
+
+#[tokio::test]
+async fn replies_that_nobody_reads_do_not_pile_up() {
+    let (cluster, _, jobs) = with_jobs(1).await;
+    jobs.enqueue_all(vec![Message::text("x".repeat(1 << 20)); 20]).await.unwrap();
+    let (address, mut deaf) = (cluster.nodes[0].url().replace("http://", ""), Vec::new());
+    let is_refused = async || {
+        let mut stream = TcpStream::connect(&address).await.unwrap();
+        stream.write_all(b"GET /v1/tables/jobs/messages HTTP/1.1\r\nHost: localhost\r\n\r\n").await.unwrap();
+        let mut status = [0; 12];
+        stream.read_exact(&mut status).await.unwrap();
+        deaf.push(stream);
+        assert!(deaf.len() < 10);
+        status.ends_with(b"429").then_some(())
+    };
+    eventually("a read is refused", is_refused).await.unwrap();
+    drop(deaf);
+    assert_eq!(counts(&jobs).await.ready, 20);
+}
+
+#[tokio::test]
+async fn a_node_with_no_room_for_a_snapshot_beside_its_state_starts_over() {
+    let Some(mut cluster) = on_disks(3).await else { return };
+    let (client, (leader, behind)) = (cluster.client().unwrap(), roles(&cluster).await);
+    let jobs = client.queue("jobs");
+    jobs.create(Default::default()).await.unwrap();
+    let noise = noise();
+    for _ in 0..10 {
+        jobs.enqueue_all(vec![noise.clone(); 10]).await.unwrap();
+    }
+    cluster.until_ready(behind).await.unwrap();
+    cluster.signal(behind, rustix::process::Signal::TERM).unwrap();
+    cluster.exit_of(behind).await.unwrap();
+    cluster.disk(behind).unwrap().fill(140 << 20).unwrap();
+    // A leader that is short of disk purges its log at once.
+    cluster.disk(leader).unwrap().fill(300 << 20).unwrap();
+    let is_purged = async || {
+        client.begin().await.ok()?;
+        client.cluster().await.ok()?.members[behind].last_contact.filter(|silence| silence.0 > 6 * SECOND)
+    };
+    eventually("the leader has given it up", is_purged).await.unwrap();
+    cluster.start_all().await.unwrap();
+    assert!(cluster.log(behind).contains("starts over"), "{}", cluster.log(behind));
+    assert_consistent(&client).await;
 }
 
 #[tokio::test]

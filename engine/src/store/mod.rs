@@ -1,15 +1,15 @@
 //! The ordered key-value store under the engine, and its simplest implementation.
 
+mod key;
+
 use std::collections::BTreeMap;
 use std::ops::{Bound, Range};
 
 use bytes::Bytes;
-use smallvec::SmallVec;
+
+pub use key::Key;
 
 use crate::Fault;
-
-/// A key. The common ones fit inline.
-pub type Key = SmallVec<[u8; 40]>;
 
 /// An ordered map of bytes, in which reads see every earlier write.
 ///
@@ -75,7 +75,7 @@ impl Store for MemoryStore {
     }
 
     fn clear(&mut self, range: Range<&[u8]>) {
-        self.rows.retain(|key, _| !range.contains(&key.as_slice()));
+        self.rows.retain(|key, _| !range.contains(&&**key));
         self.keep();
     }
 

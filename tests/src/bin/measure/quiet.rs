@@ -1,0 +1,87 @@
+//! What it costs to wait: blocked dequeuers, timers, and a cluster with nothing to do.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use keelq_chaos::cluster::Cluster;
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+use tokio::time::sleep;
+
+use crate::{bench, fill, noise, peak_memory, spread, timed};
+
+const QUEUES: usize = 10_000;
+const TIMERS: usize = 1_000_000;
+
+pub async fn neighbours(cluster: &mut Cluster) -> Result<()> {
+    println!("idle, % of a core: {:.1?}", idle_load(cluster).await?);
+    // The crowd is in a cluster of its own, and the two take turns, so that the machine's drift cancels.
+    let mut crowded = Cluster::plan(3, keelq_chaos::cluster::built("keelq")?).await?.without_proxies();
+    crowded.start_all().await?;
+    let (client, leader) = (crowded.client()?, crowded.urls().remove(crowded.leader().await?));
+    let crowd = stream::iter(0..QUEUES).map(async |number| {
+        client.queue(format!("q{number}")).create(Default::default()).await?;
+        let mut poll = TcpStream::connect(leader.trim_start_matches("http://")).await?;
+        poll.write_all(format!("POST /v1/queues/q{number}/dequeue HTTP/1.1\r\nHost: localhost\r\n\r\n").as_bytes())
+            .await?;
+        anyhow::Ok(poll)
+    });
+    let _polls: Vec<_> = crowd.buffered(64).try_collect().await?;
+    for workload in ["serial", "bulk"] {
+        let mut ratios = Vec::new();
+        for _ in 0..3 {
+            let flags = format!("--workload {workload} --duration 5");
+            let rate = async |cluster| bench(cluster, &flags).await?["messages_per_second"].as_f64().context("no rate");
+            ratios.push(rate(&crowded).await? / rate(cluster).await?);
+        }
+        ratios.sort_by(f64::total_cmp);
+        println!("{workload} beside {QUEUES} queues and blocked dequeuers: {:.2} of its rate alone", ratios[1]);
+    }
+    println!("peak memory beside them, MiB: {:?}", peak_memory(&mut crowded));
+    Ok(())
+}
+
+async fn idle_load(cluster: &mut Cluster) -> Result<Vec<f64>> {
+    const SECONDS: u64 = 20;
+    let pids = Vec::from_iter(cluster.nodes.iter_mut().filter_map(|node| node.pid()));
+    // User and system time, in hundredths of a second.
+    let used = |pid: &u32| {
+        let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"))?;
+        anyhow::Ok(stat.split(' ').skip(13).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()?)
+    };
+    let before: Vec<_> = pids.iter().map(used).collect::<Result<_>>()?;
+    sleep(Duration::from_secs(SECONDS)).await;
+    pids.iter().zip(before).map(|(pid, before)| Ok((used(pid)? - before) / SECONDS as f64)).collect()
+}
+
+pub async fn timers(cluster: &Cluster) -> Result<()> {
+    let client = cluster.client()?;
+    let (lone, herd) = (client.queue("lone"), client.queue("herd"));
+    tokio::try_join!(lone.create(Default::default()), herd.create(Default::default()))?;
+    let mut lateness = Vec::new();
+    for _ in 0..50 {
+        let (began, delay) = (Instant::now(), Duration::from_millis(rand::random_range(50..400)));
+        lone.enqueue(noise(256).delay(delay)).await?;
+        lone.dequeue().immediate().await?;
+        lateness.push(began.elapsed().saturating_sub(delay));
+    }
+    let [median, worst] = spread(lateness);
+    println!("a lone timer's message is in the consumer's hands after: median {median:.1} ms, worst {worst:.1} ms");
+
+    // With the time manager stopped they all become overdue, and so fall due at once when it starts.
+    client.set_time_manager(false).await?;
+    fill(&herd, 0..TIMERS, 1_000, |_| noise(256).delay(Duration::from_millis(1))).await?;
+    let (began, mut calls) = (Instant::now(), Vec::new());
+    client.set_time_manager(true).await?;
+    while let (time, info) = timed(herd.info()).await?
+        && info.counts.waiting > 0
+    {
+        calls.extend([time, timed(lone.enqueue(noise(256))).await?.0, timed(lone.dequeue().immediate()).await?.0]);
+    }
+    let (seconds, [median, worst]) = (began.elapsed().as_secs_f64(), spread(calls));
+    println!(
+        "{TIMERS} timers at once take {seconds:.1} s; other calls meanwhile: median {median:.1} ms, worst {worst:.1} ms"
+    );
+    Ok(())
+}
