@@ -12,13 +12,18 @@ dev: build ## Three nodes on ports 7420 to 7422, until Ctrl-C
 test: build ## Every test
 	@deploy/setup.sh --tests
 	cargo test --workspace --locked -- --test-threads=$${TEST_THREADS:-2}
+	.venv/bin/pytest -q tests/python
 
 lint: setup ## The formatter and the linters
 	@deploy/setup.sh --linters
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo fmt --manifest-path compare/Cargo.toml --check
-	shellcheck deploy/setup.sh .ci/run compare/run
+	shellcheck deploy/setup.sh deploy/try-compose .ci/run compare/run
+	.venv/bin/ruff format --check client/python tests/python
+	.venv/bin/ruff check client/python tests/python
+	.venv/bin/mypy --strict client/python/src client/python/examples
+	PATH="$$PATH:.venv/bin" biome ci --error-on-warnings
 
 compare: release ## Messages a second, beside RabbitMQ and NATS JetStream
 	compare/run

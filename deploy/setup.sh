@@ -9,6 +9,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 readonly rocksdb_version=11.8.1
+readonly biome_version=2.4.10
+readonly cache=${XDG_CACHE_HOME:-$HOME/.cache}/keelq
 readonly config=.cargo/config.toml
 readonly stamp="# Written by deploy/setup.sh."
 
@@ -38,14 +40,29 @@ has_libclang() {
     compgen -G '/usr/lib*/libclang.so*' >/dev/null
 }
 
+from_conda() {
+  local prefix=$1 package=$2 tool
+  [[ ! -e $prefix/.whole ]] || return 0
+  tool=$(type -P micromamba mamba conda | head -n 1) || true
+  [[ -n $tool ]] || return 1
+  say "installing $package from conda-forge into $prefix"
+  "$tool" create -q -y -p "$prefix" -c conda-forge "$package" >/dev/null && touch "$prefix/.whole"
+}
+
+python_tools() {
+  local wanted
+  wanted=$(pwd && cat tests/python/requirements.txt client/python/pyproject.toml)
+  [[ ! -e .venv/wanted || $(<.venv/wanted) != "$wanted" ]] || return 0
+  python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
+  say "installing the Python client, and what tests and lints it, into .venv"
+  python3 -m venv --clear .venv
+  .venv/bin/pip install -q --disable-pip-version-check -r tests/python/requirements.txt -e client/python
+  echo "$wanted" >.venv/wanted
+}
+
 prebuilt_rocksdb() {
-  local prefix=${XDG_CACHE_HOME:-$HOME/.cache}/keelq/rocksdb-$rocksdb_version tool
-  if [[ ! -e $prefix/lib/librocksdb.so ]]; then
-    tool=$(type -P micromamba mamba conda | head -n 1) || true
-    [[ -n $tool ]] || return 1
-    say "installing RocksDB $rocksdb_version from conda-forge into $prefix"
-    "$tool" create -q -y -p "$prefix" -c conda-forge "rocksdb=$rocksdb_version" >/dev/null || return 1
-  fi
+  local prefix=$cache/rocksdb-$rocksdb_version
+  [[ -e $prefix/lib/librocksdb.so ]] || from_conda "$prefix" "rocksdb=$rocksdb_version" || return 1
   cat <<TOML
 $stamp
 [env]
@@ -65,6 +82,14 @@ missing=()
 if [[ ${1:-} == --linters ]]; then
   have shellcheck || missing+=(shellcheck)
   install_packages "${missing[@]}"
+  python_tools
+  if ! have biome && [[ ! -x .venv/bin/biome ]]; then
+    if ! from_conda "$cache/biome-$biome_version" "biome=$biome_version"; then
+      say "biome, the JavaScript linter, is missing; install it, or put micromamba on the PATH"
+      exit 1
+    fi
+    ln -sf "$cache/biome-$biome_version/bin/biome" .venv/bin/biome
+  fi
   if ! cargo fmt --version >/dev/null 2>&1 || ! cargo clippy --version >/dev/null 2>&1; then
     say "installing rustfmt and clippy"
     rustup component add rustfmt clippy
@@ -74,7 +99,9 @@ fi
 
 if [[ ${1:-} == --tests ]]; then
   compgen -G '/usr/lib*/faketime' >/dev/null || compgen -G '/usr/lib/*/faketime' >/dev/null || missing+=(libfaketime)
+  have chromium || missing+=(chromium fonts-dejavu-core)
   install_packages "${missing[@]}"
+  python_tools
   exit 0
 fi
 

@@ -1,5 +1,6 @@
 //! The calls that move messages, and their replies.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use uuid::Uuid;
 
@@ -9,7 +10,7 @@ use crate::{Delivery, Message, Mode, NackAction, Navigation, Seconds, State, Tim
 use crate::{Visibility, Wait};
 
 /// The body of `POST /v1/queues/{q}/enqueue`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Enqueue {
     #[serde(deserialize_with = "per_call")]
@@ -24,7 +25,7 @@ pub struct Enqueue {
 }
 
 /// The reply to an enqueue.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Enqueued {
     /// In the order of the messages.
     pub ids: Vec<Uuid>,
@@ -33,7 +34,7 @@ pub struct Enqueued {
 }
 
 /// The body of `POST /v1/queues/{q}/dequeue`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Dequeue {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -76,7 +77,7 @@ pub struct Dequeue {
 }
 
 /// The reply to a dequeue. It has no messages when the wait ran out.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Dequeued {
     pub messages: Vec<Delivery>,
     pub end_of_group: bool,
@@ -89,7 +90,7 @@ pub struct Dequeued {
 }
 
 /// The body of `POST /v1/ack`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Ack {
     #[serde(deserialize_with = "per_call")]
@@ -97,10 +98,13 @@ pub struct Ack {
     /// Hands the messages to this transaction, which then decides their fate.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub txn: Option<Uuid>,
+    /// Also acks a message whose lease is over, if nobody has taken it since and it has no ordering key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub late: Option<bool>,
 }
 
 /// The body of `POST /v1/nack`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Nack {
     #[serde(deserialize_with = "per_call")]
@@ -113,24 +117,27 @@ pub struct Nack {
 }
 
 /// The body of `POST /v1/extend`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Extend {
     #[serde(deserialize_with = "per_call")]
     pub receipts: Vec<String>,
     /// From now. The queue's `lease`, unless given.
     pub lease: Option<Seconds>,
+    /// As for an ack: it also takes up a lease that is over.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub late: Option<bool>,
 }
 
 /// The reply to an ack, a nack or an extend.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Settled {
     /// The receipts that did nothing, because their delivery was over.
     pub stale: Vec<String>,
 }
 
 /// The body of `POST /v1/commit`: acks and enqueues that happen together or not at all.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Commit {
     #[serde(deserialize_with = "per_call")]
@@ -140,7 +147,7 @@ pub struct Commit {
 }
 
 /// The messages that a commit enqueues on one queue.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Shipment {
     pub queue: String,
@@ -149,14 +156,14 @@ pub struct Shipment {
 }
 
 /// The reply to a commit: a list of each for each item of `enqueue`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Committed {
     pub ids: Vec<Vec<Uuid>>,
     pub duplicates: Vec<Vec<usize>>,
 }
 
 /// The body of `POST /v1/transactions`, and of a transaction's `extend`.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Timeout {
     /// 60 s at the beginning and unchanged by an extend, unless given.
@@ -164,7 +171,7 @@ pub struct Timeout {
 }
 
 /// A transaction. Once it has ended only its id and state are known.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Transaction {
     pub txn: Uuid,
     pub state: TransactionState,
@@ -183,14 +190,14 @@ pub struct Transaction {
 }
 
 /// A page of open transactions.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Transactions {
     pub transactions: Vec<Transaction>,
     pub cursor: Option<String>,
 }
 
 /// The body of a purge or a redrive. A message must meet every selector given.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Selection {
     /// Must be `true` when there is no selector.
@@ -200,16 +207,19 @@ pub struct Selection {
     pub condition: Option<String>,
     #[serde(deserialize_with = "per_call_or_null")]
     pub msgids: Option<Vec<Uuid>>,
+    /// For a purge: leased messages too. Those that a transaction holds are always left.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub leased: Option<bool>,
 }
 
 /// The reply to a purge or a redrive.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Count {
     pub count: u64,
 }
 
 /// The body of `POST /v1/listen`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Listen {
     #[serde(deserialize_with = "per_call")]
@@ -219,7 +229,7 @@ pub struct Listen {
 }
 
 /// A queue, and a consumer if it has several.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Target {
     pub queue: String,
@@ -228,19 +238,19 @@ pub struct Target {
 }
 
 /// The reply to a listen: the targets that have a ready message.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Heard {
     pub ready: Vec<Target>,
 }
 
 /// Whether delays end, messages expire and retention runs out.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct TimeManager {
     pub running: bool,
 }
 
 /// A body or a query with no fields.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Empty {}
 

@@ -8,6 +8,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serde_json::value::RawValue;
 use uuid::Uuid;
@@ -17,7 +18,7 @@ use crate::time::{FOREVER, NumberOrForever};
 use crate::{Delivery, Grouping, PayloadType, QueueType, Seconds, SortField, State, Wait, limits};
 
 /// The body of `PUT` and `PATCH /v1/tables/{t}`. Only `storage` and `comment` can be altered.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TableOptions {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -38,7 +39,7 @@ pub struct TableOptions {
 }
 
 /// A table's quotas, as they are asked for.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct StorageOptions {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -50,7 +51,7 @@ pub struct StorageOptions {
 }
 
 /// A table's quotas.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Storage {
     pub max_payload_bytes: u64,
     pub max_messages: Option<u64>,
@@ -58,7 +59,7 @@ pub struct Storage {
 }
 
 /// A queue table.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Table {
     pub name: String,
     pub owner: String,
@@ -74,7 +75,7 @@ pub struct Table {
 /// The body of `PUT` and `PATCH /v1/queues/{q}`.
 ///
 /// With no `table`, the queue gets a table of its own, which the last six fields describe.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct QueueOptions {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -85,6 +86,9 @@ pub struct QueueOptions {
     pub queue_type: Option<QueueType>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_retries: Option<Retries>,
+    /// A message that has been taken this often does not come back, however it is given back.
+    #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
+    pub max_deliveries: Option<Option<u32>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retry_delay: Option<Seconds>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -183,7 +187,7 @@ impl<'de> Deserialize<'de> for Retries {
 }
 
 /// A queue.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Queue {
     pub name: String,
     pub table: String,
@@ -192,6 +196,7 @@ pub struct Queue {
     pub enqueue_enabled: bool,
     pub dequeue_enabled: bool,
     pub max_retries: Retries,
+    pub max_deliveries: Option<u32>,
     pub retry_delay: Seconds,
     pub retry_backoff: f64,
     pub max_retry_delay: Seconds,
@@ -206,10 +211,21 @@ pub struct Queue {
     /// How long ago the oldest message that can be dequeued was enqueued.
     pub oldest_ready_age: Option<Seconds>,
     pub counts: Counts,
+    pub totals: Totals,
+}
+
+/// What has happened in a queue since it was created, counted for each message and consumer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Totals {
+    /// Arrivals, by a committed enqueue or from another queue.
+    pub enqueued: u64,
+    pub consumed: u64,
+    /// Deliveries that ended in a nack, a rollback or a lapse.
+    pub failed: u64,
 }
 
 /// Messages by state, one per message and consumer. A held message is under `held` alone.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Counts {
     pub waiting: u64,
     pub ready: u64,
@@ -219,7 +235,7 @@ pub struct Counts {
 }
 
 /// The body of `POST /v1/queues/{q}/start`. A direction is started unless it is `false`.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Start {
     pub enqueue: Option<bool>,
@@ -227,7 +243,7 @@ pub struct Start {
 }
 
 /// The body of `POST /v1/queues/{q}/stop`. A direction is stopped unless it is `false`.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Stop {
     pub enqueue: Option<bool>,
@@ -237,7 +253,7 @@ pub struct Stop {
 }
 
 /// The body of `PUT /v1/queues/{q}/subscribers/{name}`. It replaces what was there.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SubscriberOptions {
     pub address: Option<String>,
@@ -247,7 +263,7 @@ pub struct SubscriberOptions {
 }
 
 /// A subscriber of a queue.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Subscriber {
     pub name: String,
     pub address: Option<String>,
@@ -257,7 +273,7 @@ pub struct Subscriber {
 }
 
 /// The query of a create, alter, drop or subscriber change.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ChangeOptions {
     pub txn: Option<Uuid>,
@@ -268,13 +284,13 @@ pub struct ChangeOptions {
 }
 
 /// The reply (202) to a change that was staged.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Staged {
     pub txn: Uuid,
 }
 
 /// The query of a listing that has no filters.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Paging {
     pub limit: Option<usize>,
@@ -282,7 +298,7 @@ pub struct Paging {
 }
 
 /// The query of `GET /v1/tables`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ListTables {
     pub owner: Option<String>,
@@ -291,7 +307,7 @@ pub struct ListTables {
 }
 
 /// The query of `GET /v1/queues`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ListQueues {
     pub owner: Option<String>,
@@ -301,7 +317,7 @@ pub struct ListQueues {
 }
 
 /// The query of `GET /v1/tables/{t}/messages`. A row must meet every filter given.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ListMessages {
     pub queue: Option<String>,
@@ -315,28 +331,28 @@ pub struct ListMessages {
 }
 
 /// A page of tables. `cursor` gets the next one.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Tables {
     pub tables: Vec<Table>,
     pub cursor: Option<String>,
 }
 
 /// A page of queues.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Queues {
     pub queues: Vec<Queue>,
     pub cursor: Option<String>,
 }
 
 /// A page of subscribers.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Subscribers {
     pub subscribers: Vec<Subscriber>,
     pub cursor: Option<String>,
 }
 
 /// A page of a table's view: a row for each message and consumer.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Messages {
     pub messages: Vec<Delivery>,
     pub cursor: Option<String>,

@@ -1,12 +1,13 @@
 //! The cluster and its members.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{Role, Seconds};
 
 /// The cluster, as its leader sees it; with no leader, as the node that was asked does.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Cluster {
     /// Absent until the cluster has formed.
     pub id: Option<Uuid>,
@@ -16,7 +17,7 @@ pub struct Cluster {
 }
 
 /// A node of the cluster.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Member {
     pub name: String,
     pub url: String,
@@ -27,10 +28,13 @@ pub struct Member {
     pub last_contact: Option<Seconds>,
     /// The release of keelq that it runs.
     pub version: Option<String>,
+    /// Of the file system that has its data directory.
+    pub disk_free_bytes: Option<u64>,
+    pub disk_bytes: Option<u64>,
 }
 
 /// The body of `POST /v1/cluster/transfer-leader`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TransferLeader {
     /// The follower that is furthest along, unless given.
@@ -38,7 +42,7 @@ pub struct TransferLeader {
 }
 
 /// The reply to `POST /v1/cluster/verify`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Verified {
     /// Every member answered, and with the same hash.
     pub consistent: bool,
@@ -48,7 +52,7 @@ pub struct Verified {
 }
 
 /// One member's answer to a verify.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct MemberHash {
     pub name: String,
     pub hash: Option<String>,

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 macro_rules! codes {
@@ -58,6 +59,10 @@ codes! {
     NotGrouped = "not_grouped", 400, Some(25234);
     /// The call needs a `txn`.
     TransactionRequired = "transaction_required", 400, None;
+    /// The token is missing, wrong or revoked.
+    Unauthenticated = "unauthenticated", 401, None;
+    /// The user lacks a role or a grant, or the transaction is another's.
+    Forbidden = "forbidden", 403, None;
     /// No table has that name.
     TableNotFound = "table_not_found", 404, Some(24002);
     /// No queue has that name.
@@ -68,9 +73,11 @@ codes! {
     SubscriberNotFound = "subscriber_not_found", 404, Some(24035);
     /// The transaction never began, or ended long ago.
     TransactionNotFound = "transaction_not_found", 404, None;
+    /// No user has that name.
+    UserNotFound = "user_not_found", 404, None;
     /// The cluster has no member of that name.
     MemberNotFound = "member_not_found", 404, None;
-    /// There is no such route.
+    /// There is no such route, or token.
     NotFound = "not_found", 404, None;
     /// A name that the creation needs is taken.
     AlreadyExists = "already_exists", 409, Some(24006);
@@ -132,7 +139,7 @@ impl fmt::Display for Code {
 }
 
 /// The body of every reply that is not a success.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Problem {
     #[serde(rename = "type")]

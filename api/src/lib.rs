@@ -3,6 +3,7 @@
 //! Every name here is part of the HTTP API and is kept for good. Requests refuse unknown fields, so
 //! that a typo is an error. Replies accept them, so that an old client can read a newer node.
 
+mod access;
 mod calls;
 mod catalog;
 mod cluster;
@@ -11,9 +12,11 @@ mod error;
 pub mod limits;
 mod message;
 mod name;
+mod schema;
 mod time;
 mod words;
 
+pub use access::*;
 pub use calls::*;
 pub use catalog::*;
 pub use cluster::*;

@@ -46,6 +46,10 @@ pub const NAME_CHARS: usize = 128;
 pub const TEXT_CHARS: usize = 4_000;
 /// Messages each placed `before` the one before it.
 pub const BEFORE_DEPTH: usize = 64;
+/// Grants of one user.
+pub const GRANTS: usize = 1_000;
+/// Tokens and access keys of one user.
+pub const TOKENS: usize = 100;
 /// Rows in a page of a listing, unless `limit` says otherwise.
 pub const DEFAULT_PAGE: usize = 100;
 /// The most that `limit` may be.

@@ -9,6 +9,7 @@ use std::sync::LazyLock;
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurposeConfig};
 use bytes::Bytes;
+use schemars::JsonSchema;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
@@ -24,7 +25,7 @@ use crate::{Deviation, Reason, Seconds, State, Timestamp, limits};
 /// # use std::time::Duration;
 /// let message = Message::text("hello").priority(0).delay(Duration::from_secs(5));
 /// ```
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Message {
@@ -145,7 +146,7 @@ fn headers<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, Header
 }
 
 /// A message as a dequeue or a table's view shows it to one consumer.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Delivery {
     pub id: Uuid,
     pub queue: String,
@@ -155,6 +156,9 @@ pub struct Delivery {
     /// Times taken, this one included.
     pub deliveries: u32,
     pub enqueue_time: Timestamp,
+    /// Shown from the second delivery on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_delivery_time: Option<Timestamp>,
     pub priority: i32,
     #[serde(default, deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub payload: Option<Box<RawValue>>,
@@ -220,7 +224,7 @@ impl Delivery {
 }
 
 /// Why a message left its queue, and from where.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Exception {
     pub reason: Reason,
     pub queue: String,
@@ -233,7 +237,7 @@ pub struct Exception {
 }
 
 /// A consumer. Its address and protocol are kept and shown, and mean nothing to keelq.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Agent {
     pub name: String,

@@ -24,6 +24,11 @@ impl Name {
         Name(format!("{}{EXCEPTION_SUFFIX}", self.0))
     }
 
+    /// What stands before its first dot, or else `public`.
+    pub fn schema(&self) -> &str {
+        self.0.split_once('.').map_or("public", |(schema, _)| schema)
+    }
+
     /// Refuses the names that only a table's own exception queue may have: the longest ones.
     pub fn check_new(&self) -> Result<(), Problem> {
         check(&self.0, NAME_CHARS)
@@ -49,7 +54,7 @@ impl FromStr for Name {
     }
 }
 
-/// The name of a subscriber or a recipient. It has no schema.
+/// The name of a subscriber, a recipient or a user. It has no schema.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Consumer(String);

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
 
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 macro_rules! words {
@@ -37,6 +38,16 @@ macro_rules! words {
         impl Serialize for $name {
             fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                 serializer.serialize_str(self.as_str())
+            }
+        }
+
+        impl JsonSchema for $name {
+            fn schema_name() -> Cow<'static, str> {
+                stringify!($name).into()
+            }
+
+            fn json_schema(_: &mut SchemaGenerator) -> Schema {
+                json_schema!({"type": "string", "enum": [$($word),+]})
             }
         }
 
@@ -146,6 +157,25 @@ words! {
         Committed = "committed",
         RolledBack = "rolled_back",
         TimedOut = "timed_out",
+    }
+
+    /// What a user may do everywhere.
+    UserRole {
+        /// Everything.
+        Administrator = "aq_administrator_role",
+        /// Enqueue and dequeue, on any queue.
+        User = "aq_user_role",
+    }
+
+    /// What a grant allows.
+    Privilege {
+        Enqueue = "enqueue",
+        /// Browsing and settling too.
+        Dequeue = "dequeue",
+        /// Both of those, and create, alter, start, stop, drop, purge and redrive.
+        Manage = "manage",
+        /// With `manage`: creating tables and queues with several consumers, and changing subscribers.
+        TypeAccess = "type_access",
     }
 
     /// A member's part in the cluster.

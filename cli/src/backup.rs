@@ -11,7 +11,7 @@ use tokio::fs::File;
 use tokio::io::{AsyncWriteExt, BufReader};
 
 use crate::context::Context;
-use crate::output::note;
+use crate::output::{busy, note};
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  keelq backup monday.keelq")]
@@ -55,10 +55,10 @@ pub async fn backup(Backup { file: path }: Backup, context: &Context) -> Result<
 
 pub async fn restore(Restore { from, data_dir }: Restore) -> Result<()> {
     let cluster = if from.is_dir() {
-        restore_survivor(&from, &data_dir).await?
+        busy("restoring", restore_survivor(&from, &data_dir)).await?
     } else {
         let file = File::open(&from).await.with_context(|| format!("cannot read {}", from.display()))?;
-        restore_backup(BufReader::new(file), &data_dir).await?
+        busy("restoring", restore_backup(BufReader::new(file), &data_dir)).await?
     };
     note(format_args!(
         "Restored as cluster {cluster}. Start this node, and then its peers with empty data directories."

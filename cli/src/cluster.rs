@@ -5,31 +5,38 @@ use clap::Subcommand;
 use keelq_client::api::{Cluster, Member, MemberHash, Verified};
 
 use crate::context::Context;
-use crate::output::{columns, or_dash};
+use crate::output::{busy, columns, or_dash};
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Show the members and the leader
+    #[command(after_help = "Example:\n  keelq cluster status --url http://a:7420,http://b:7420")]
     Status,
     /// Check that every member has the same state
+    #[command(after_help = "Example:\n  keelq cluster verify")]
     Verify,
     /// Have another member lead
+    #[command(after_help = "Example:\n  keelq cluster transfer-leader --to n2")]
     TransferLeader {
         /// Its name [default: the one that is furthest along]
         #[arg(long, value_name = "NAME")]
         to: Option<String>,
     },
     /// Remove a member, whose process then exits
+    #[command(after_help = "Example:\n  keelq cluster remove n4")]
     Remove { name: String },
 }
 
 #[derive(Subcommand)]
 pub enum TimeManager {
     /// Say whether it is running
+    #[command(after_help = "Example:\n  keelq time-manager status")]
     Status,
     /// Start it; it catches up on all that fell due
+    #[command(after_help = "Example:\n  keelq time-manager start")]
     Start,
     /// Stop it; leases and transactions still lapse
+    #[command(after_help = "Example:\n  keelq time-manager stop")]
     Stop,
 }
 
@@ -40,7 +47,7 @@ pub async fn run(command: Command, context: &Context) -> Result<()> {
         Command::TransferLeader { to } => output.print(&client.transfer_leader(to.as_deref()).await?, status),
         Command::Remove { name } => output.print(&client.remove_member(&name).await?, status),
         Command::Verify => {
-            let verified = client.verify().await?;
+            let verified = busy("hashing", client.verify()).await?;
             output.print(&verified, hashes)?;
             ensure!(verified.consistent, "not every member gave the same hash");
             Ok(())

@@ -1,6 +1,6 @@
 //! What every client command has: a cluster to call, and a way to print.
 
-use std::time::Duration;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
@@ -9,14 +9,27 @@ use keelq_client::{Call, Change, Client, ClientOptions};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::files;
 use crate::output::Format;
 
 #[derive(Args)]
-#[command(next_help_heading = "Client options")]
+#[command(next_help_heading = "Common options")]
 pub struct Connection {
     /// Any of the cluster's nodes, separated by commas
     #[arg(long, global = true, env = "KEELQ_URL", value_delimiter = ',', default_value = "http://127.0.0.1:7420")]
     url: Vec<String>,
+    /// A user's token
+    #[arg(long, global = true, env = "KEELQ_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+    /// A file with the token, which keeps it out of the process list
+    #[arg(long, global = true, env = "KEELQ_TOKEN_FILE", value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Who signed the nodes' certificates, in PEM [default: the system's authorities]
+    #[arg(long, global = true, env = "KEELQ_TLS_CA", value_name = "FILE")]
+    pub tls_ca: Option<PathBuf>,
+    /// Settings in TOML; variables and flags go before them
+    #[arg(long, global = true, env = "KEELQ_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
     /// Makes a write safe to run again, for five minutes
     #[arg(long, global = true, value_name = "KEY")]
     idempotency_key: Option<String>,
@@ -33,7 +46,7 @@ pub struct Connection {
 
 pub struct Context {
     urls: Vec<String>,
-    patience: Duration,
+    options: ClientOptions,
     pub key: Option<String>,
     pub is_repeat: bool,
     pub output: Format,
@@ -51,12 +64,22 @@ pub struct InTxn {
 }
 
 impl Context {
-    pub fn new(Connection { url, idempotency_key, repeat, patience, output }: Connection) -> Self {
-        Context { urls: url, patience: patience.0, key: idempotency_key, is_repeat: repeat, output }
+    pub fn new(given: Connection) -> Result<Self> {
+        let token = given.token.map(Ok).or(given.token_file.as_deref().map(files::token)).transpose()?;
+        let options = token.into_iter().fold(ClientOptions::default().patience(given.patience.0), ClientOptions::token);
+        let options =
+            given.tls_ca.as_deref().map(files::text).transpose()?.into_iter().fold(options, ClientOptions::tls_ca);
+        Ok(Context {
+            urls: given.url,
+            options,
+            key: given.idempotency_key,
+            is_repeat: given.repeat,
+            output: given.output,
+        })
     }
 
     pub async fn client(&self) -> Result<Client> {
-        Ok(Client::new(&self.urls, ClientOptions::default().patience(self.patience))?.connected().await?)
+        Ok(Client::new(&self.urls, self.options.clone())?.connected().await?)
     }
 
     /// The call, under the user's idempotency key if there is one.
@@ -110,4 +133,17 @@ impl<T: std::str::FromStr> std::str::FromStr for OrNone<T> {
 /// Reads `NAME=VALUE`.
 pub fn pair(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("write it as NAME=VALUE")
+}
+
+/// All the rows of a listing. `page` takes a cursor, and gives some rows and the next cursor.
+pub async fn every_page<T>(
+    page: impl AsyncFn(Option<String>) -> keelq_client::Result<(Vec<T>, Option<String>)>,
+) -> Result<Vec<T>> {
+    let (mut all, mut cursor) = page(None).await?;
+    while cursor.is_some() {
+        let (rows, next) = page(cursor).await?;
+        all.extend(rows);
+        cursor = next;
+    }
+    Ok(all)
 }

@@ -7,18 +7,19 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use futures_util::future::{join_all, select_all};
-use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
+use rustix::process::{Pid, Signal, kill_process};
 use serde::Serialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 
+use crate::Exit;
 use crate::output::{self, columns, note};
-use crate::{Exit, serve};
+use crate::process::{die_with_parent, termination};
 
 /// A node's peer port is this far above its client port.
-const PEER_OFFSET: u16 = 100;
+pub const PEER_OFFSET: u16 = 100;
 const START_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
@@ -50,7 +51,7 @@ pub async fn run(args: Args) -> Result<()> {
     if args.port.checked_add(PEER_OFFSET + args.nodes).is_none() {
         return Err(Exit::Usage(format!("--port {} leaves no room for the peer ports above it", args.port)).into());
     }
-    let mut asked_to_stop = Box::pin(serve::termination()?);
+    let mut asked_to_stop = Box::pin(termination()?);
     fs::create_dir_all(&args.dir).with_context(|| format!("cannot create {}", args.dir.display()))?;
     let dir = args.dir.canonicalize()?;
     let lock = File::create(dir.join("dev.lock")).with_context(|| format!("cannot write in {}", dir.display()))?;
@@ -93,10 +94,10 @@ fn spawn(args: &Args, dir: &Path, index: u16) -> Result<(Node, Child)> {
     let mut command = Command::new(&argv[0]);
     command.args(&argv[1..]).stdin(Stdio::null()).stdout(Stdio::null()).kill_on_drop(true);
     command.stderr(File::options().create(true).append(true).open(&log)?);
-    command.env_remove("KEELQ_ADVERTISE").env_remove("KEELQ_PEER_ADVERTISE");
-    // SAFETY: the closure makes one system call, and neither allocates nor locks.
-    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
-    let child = command.spawn().context("cannot start a node")?;
+    for setting in ["CONFIG", "ADVERTISE", "PEER_ADVERTISE", "TLS_CERT", "TLS_KEY", "TLS_CA"] {
+        command.env_remove(format!("KEELQ_{setting}"));
+    }
+    let child = die_with_parent(&mut command).spawn().context("cannot start a node")?;
     Ok((Node { name, url: format!("http://{}", address(index)), pid: child.id().unwrap_or(0), argv, log }, child))
 }
 

@@ -1,5 +1,6 @@
 //! `keelq enqueue`.
 
+use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
 
@@ -12,7 +13,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use crate::Exit;
 use crate::context::{Context, pair};
 use crate::lines::{self, Lines};
-use crate::output::{Format, note};
+use crate::output::{Format, note, spinner};
 
 const BATCH_MESSAGES: usize = 1_000;
 const BATCH_BYTES: usize = 1 << 20;
@@ -168,6 +169,8 @@ impl Sender<'_> {
 
     async fn send_lines(&self, mut lines: Lines<impl AsyncRead + Unpin>) -> Result<()> {
         let (mut all, mut sent) = (Enqueued::default(), 0);
+        // At a terminal the ids themselves show the progress.
+        let progress = (!std::io::stdout().is_terminal()).then(|| spinner("sending"));
         loop {
             let (batch, end) = self.next_batch(&mut lines).await;
             let (numbers, messages): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
@@ -177,6 +180,7 @@ impl Sender<'_> {
                 let reply = self.send(messages, key).await.map_err(|error| at_line(error, &numbers));
                 let reply = reply.with_context(|| format!("{}, those before line {first}", tally(sent)))?;
                 sent += reply.ids.len();
+                progress.iter().for_each(|progress| progress.set_message(format!("sent {sent}")));
                 match self.context.output {
                     Format::Text => self.context.output.print(&reply, ids).or_else(keep_going)?,
                     Format::Json => all.ids.extend(reply.ids),

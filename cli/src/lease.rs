@@ -11,6 +11,9 @@ use crate::context::Context;
 pub struct Ack {
     #[arg(required = true)]
     receipts: Vec<String>,
+    /// Even if the lease is over, unless the message has been taken since or has an ordering key
+    #[arg(long)]
+    late: bool,
     /// Hand the messages to this transaction, which consumes them if it commits
     #[arg(long)]
     txn: Option<Uuid>,
@@ -37,16 +40,19 @@ pub struct Nack {
 pub struct Extend {
     #[arg(required = true)]
     receipts: Vec<String>,
+    /// Even if the lease is over, unless the message has been taken since or has an ordering key
+    #[arg(long)]
+    late: bool,
     /// From now [default: the queue's lease]
     #[arg(long, value_name = "DURATION")]
     lease: Option<Seconds>,
 }
 
-pub async fn ack(Ack { receipts, txn }: Ack, context: &Context) -> Result<()> {
+pub async fn ack(Ack { receipts, late, txn }: Ack, context: &Context) -> Result<()> {
     let client = context.client().await?;
     let txn = txn.map(|id| client.transaction(id));
     let call = txn.iter().fold(client.ack(receipts), |call, txn| call.within(txn));
-    report(&context.keyed(call).await?, context)
+    report(&context.keyed(if late { call.late() } else { call }).await?, context)
 }
 
 pub async fn nack(Nack { receipts, action, delay, reason }: Nack, context: &Context) -> Result<()> {
@@ -56,9 +62,9 @@ pub async fn nack(Nack { receipts, action, delay, reason }: Nack, context: &Cont
     report(&context.keyed(call).await?, context)
 }
 
-pub async fn extend(Extend { receipts, lease }: Extend, context: &Context) -> Result<()> {
+pub async fn extend(Extend { receipts, late, lease }: Extend, context: &Context) -> Result<()> {
     let call = lease.into_iter().fold(context.client().await?.extend(receipts), |call, lease| call.lease(lease.0));
-    report(&context.keyed(call).await?, context)
+    report(&context.keyed(if late { call.late() } else { call }).await?, context)
 }
 
 fn report(settled: &Settled, context: &Context) -> Result<()> {

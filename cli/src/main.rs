@@ -3,18 +3,25 @@
 mod backup;
 mod bench;
 mod cluster;
+mod config;
+mod consent;
 mod context;
 mod dequeue;
 mod dev;
 mod enqueue;
+mod files;
+mod init;
 mod lease;
 mod lines;
 mod output;
+mod process;
 mod queue;
 mod serve;
 mod subscriber;
 mod table;
 mod txn;
+mod user;
+mod work;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -57,7 +64,21 @@ enum Command {
     /// Run a cluster on this machine, for development
     Dev(dev::Args),
     /// Run one node
-    Serve(serve::Args),
+    Serve(Box<serve::Args>),
+    /// Make the certificates, secrets and config files of a cluster
+    Init(init::Args),
+    #[command(flatten)]
+    Call(Box<Call>),
+    /// Make a new cluster of one from a backup or a surviving node's directory
+    Restore(backup::Restore),
+    /// Print a script that completes keelq's commands in a shell
+    #[command(after_help = "Example:\n  keelq completions bash > /etc/bash_completion.d/keelq")]
+    Completions { shell: clap_complete::Shell },
+}
+
+// The commands that call a cluster.
+#[derive(Subcommand)]
+enum Call {
     /// Create, inspect, alter and drop queue tables
     #[command(subcommand)]
     Table(table::Command),
@@ -72,6 +93,7 @@ enum Command {
     /// Take messages, print them, and then acknowledge them
     Dequeue(dequeue::Args),
     /// Print messages without taking them
+    #[command(after_help = "Example:\n  keelq browse jobs_e --max 10 -o json")]
     Browse(dequeue::Search),
     /// Wait until one of several queues has a message
     Listen(dequeue::Listen),
@@ -81,6 +103,8 @@ enum Command {
     Nack(lease::Nack),
     /// Start leases again from now
     Extend(lease::Extend),
+    /// Run a program for each message
+    Work(work::Args),
     /// Begin, list and end transactions
     #[command(subcommand)]
     Txn(txn::Command),
@@ -90,10 +114,11 @@ enum Command {
     /// See and change the cluster's members
     #[command(subcommand)]
     Cluster(cluster::Command),
+    /// Create users, and give them tokens and privileges
+    #[command(subcommand)]
+    User(user::Command),
     /// Write a consistent backup of a running cluster
     Backup(backup::Backup),
-    /// Make a new cluster of one from a backup or a surviving node's directory
-    Restore(backup::Restore),
     /// Measure messages a second, all the way through a queue of its own
     Bench(bench::Args),
 }
@@ -117,42 +142,51 @@ impl std::fmt::Display for Exit {
 impl std::error::Error for Exit {}
 
 fn main() -> ExitCode {
-    let Cli { command, connection } = Cli::parse();
-    let result = match command {
-        Command::Serve(args) => serve::run(args),
-        command => {
-            tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Into::into).and_then(|runtime| {
-                let result = runtime.block_on(run(command, connection));
-                // A read of standard input may still be blocked.
-                runtime.shutdown_background();
-                result
-            })
-        }
-    };
-    result.map_or_else(|error| ExitCode::from(report(&error)), |()| ExitCode::SUCCESS)
+    config::parse().and_then(run).map_or_else(|error| ExitCode::from(report(&error)), |()| ExitCode::SUCCESS)
 }
 
-async fn run(command: Command, connection: Connection) -> anyhow::Result<()> {
-    let context = &Context::new(connection);
+fn run(Cli { command, connection }: Cli) -> anyhow::Result<()> {
     match command {
-        Command::Serve(args) => serve::run(args),
-        Command::Dev(args) => dev::run(args).await,
-        Command::Table(command) => table::run(command, context).await,
-        Command::Queue(command) => queue::run(*command, context).await,
-        Command::Subscriber(command) => subscriber::run(command, context).await,
-        Command::Enqueue(args) => enqueue::run(args, context).await,
-        Command::Dequeue(args) => dequeue::run(args, context).await,
-        Command::Browse(args) => dequeue::browse(args, context).await,
-        Command::Listen(args) => dequeue::listen(args, context).await,
-        Command::Ack(args) => lease::ack(args, context).await,
-        Command::Nack(args) => lease::nack(args, context).await,
-        Command::Extend(args) => lease::extend(args, context).await,
-        Command::Txn(command) => txn::run(command, context).await,
-        Command::TimeManager(command) => cluster::time_manager(command, context).await,
-        Command::Cluster(command) => cluster::run(command, context).await,
-        Command::Backup(args) => backup::backup(args, context).await,
-        Command::Restore(args) => backup::restore(args).await,
-        Command::Bench(args) => bench::run(args, context).await,
+        Command::Serve(args) => serve::run(*args, connection.tls_ca),
+        Command::Init(args) => init::run(args),
+        Command::Dev(args) => block_on(dev::run(args)),
+        Command::Restore(args) => block_on(backup::restore(args)),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut config::command(), "keelq", &mut script);
+            output::write(&script)
+        }
+        Command::Call(call) => block_on(make(*call, &Context::new(connection)?)),
+    }
+}
+
+fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(work);
+    // A read of standard input may still be blocked.
+    runtime.shutdown_background();
+    result
+}
+
+async fn make(call: Call, context: &Context) -> anyhow::Result<()> {
+    match call {
+        Call::Work(args) => work::run(args, context).await,
+        Call::User(command) => user::run(command, context).await,
+        Call::Table(command) => table::run(command, context).await,
+        Call::Queue(command) => queue::run(*command, context).await,
+        Call::Subscriber(command) => subscriber::run(command, context).await,
+        Call::Enqueue(args) => enqueue::run(args, context).await,
+        Call::Dequeue(args) => dequeue::run(args, context).await,
+        Call::Browse(args) => dequeue::browse(args, context).await,
+        Call::Listen(args) => dequeue::listen(args, context).await,
+        Call::Ack(args) => lease::ack(args, context).await,
+        Call::Nack(args) => lease::nack(args, context).await,
+        Call::Extend(args) => lease::extend(args, context).await,
+        Call::Txn(command) => txn::run(command, context).await,
+        Call::TimeManager(command) => cluster::time_manager(command, context).await,
+        Call::Cluster(command) => cluster::run(command, context).await,
+        Call::Backup(args) => backup::backup(args, context).await,
+        Call::Bench(args) => bench::run(args, context).await,
     }
 }
 

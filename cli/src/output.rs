@@ -2,9 +2,11 @@
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::ValueEnum;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -41,6 +43,21 @@ pub fn write(bytes: &[u8]) -> Result<()> {
 /// Writes one line to stderr.
 pub fn note(text: impl Display) {
     writeln!(io::stderr(), "{}", tame(&text.to_string())).ok();
+}
+
+/// Shows at a terminal that long work is going on, until it is dropped.
+pub fn spinner(doing: &'static str) -> ProgressBar {
+    let style = ProgressStyle::with_template("{spinner} {msg} {elapsed}").unwrap_or(ProgressStyle::default_spinner());
+    let spinner =
+        ProgressBar::new_spinner().with_style(style).with_message(doing).with_finish(ProgressFinish::AndClear);
+    spinner.enable_steady_tick(Duration::from_millis(120));
+    spinner
+}
+
+/// Awaits long work under a [`spinner`].
+pub async fn busy<T>(doing: &'static str, work: impl IntoFuture<Output = T>) -> T {
+    let _spinner = spinner(doing);
+    work.await
 }
 
 /// Text with its control characters spelled out.

@@ -4,8 +4,9 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use keelq_client::api::*;
 
-use crate::context::{Context, InTxn, OrNone, pair};
-use crate::output::{columns, fields, or_dash};
+use crate::consent::Consent;
+use crate::context::{Context, InTxn, OrNone, every_page, pair};
+use crate::output::{busy, columns, fields, or_dash};
 use crate::table::{Quotas, Shape};
 
 #[derive(Subcommand)]
@@ -14,6 +15,7 @@ pub enum Command {
     #[command(after_help = "Example:\n  keelq queue create jobs --max-retries 5 --retry-delay 10s")]
     Create(Box<Create>),
     /// List the queues, with their counts
+    #[command(after_help = "Example:\n  keelq queue list --table events")]
     List {
         #[arg(long)]
         table: Option<String>,
@@ -21,8 +23,10 @@ pub enum Command {
         owner: Option<String>,
     },
     /// Show a queue's settings and counts
+    #[command(after_help = "Example:\n  keelq queue show jobs")]
     Show { name: String },
     /// Change the settings that are given
+    #[command(after_help = "Example:\n  keelq queue alter jobs --lease 2m --max-age 7d")]
     Alter {
         name: String,
         #[command(flatten)]
@@ -31,6 +35,7 @@ pub enum Command {
         in_txn: InTxn,
     },
     /// Open a queue for enqueue and dequeue
+    #[command(after_help = "Example:\n  keelq queue start jobs")]
     Start(Directions),
     /// Close a queue for enqueue and dequeue
     #[command(after_help = "Example, to let a queue drain:\n  keelq queue stop jobs --dequeue false")]
@@ -43,16 +48,27 @@ pub enum Command {
     },
     /// Delete the chosen messages
     #[command(after_help = "Example:\n  keelq queue purge jobs --condition \"headers.tenant = 'test'\"")]
-    Purge(Chosen),
+    Purge {
+        #[command(flatten)]
+        chosen: Chosen,
+        /// Leased messages too
+        #[arg(long)]
+        leased: bool,
+        #[command(flatten)]
+        consent: Consent,
+    },
     /// Return the chosen exceptions, or retained messages, to their queues
     #[command(after_help = "Example:\n  keelq queue redrive jobs_e --all")]
     Redrive(Chosen),
     /// Drop a stopped queue and its messages
+    #[command(after_help = "Example:\n  keelq queue drop jobs --force")]
     Drop {
         name: String,
         /// Even if it is started, or messages are held
         #[arg(long)]
         force: bool,
+        #[command(flatten)]
+        consent: Consent,
         #[command(flatten)]
         in_txn: InTxn,
     },
@@ -85,6 +101,9 @@ pub struct Settings {
     /// How often a failed message is tried again, or forever
     #[arg(long, value_name = "COUNT")]
     max_retries: Option<Retries>,
+    /// How often a message may be taken, releases included, or none
+    #[arg(long, value_name = "COUNT")]
+    max_deliveries: Option<OrNone<u32>>,
     /// How long a failed message waits
     #[arg(long, value_name = "DURATION")]
     retry_delay: Option<Seconds>,
@@ -123,6 +142,7 @@ impl From<Settings> for QueueOptions {
     fn from(settings: Settings) -> Self {
         QueueOptions {
             max_retries: settings.max_retries,
+            max_deliveries: settings.max_deliveries.map(|most| most.0),
             retry_delay: settings.retry_delay,
             retry_backoff: settings.retry_backoff,
             max_retry_delay: settings.max_retry_delay,
@@ -185,7 +205,7 @@ pub struct Chosen {
 impl Chosen {
     fn into_parts(self) -> (String, Selection) {
         let Chosen { name, all, state, consumer, condition, msgids } = self;
-        (name, Selection { all: Some(all), state, consumer, condition, msgids })
+        (name, Selection { all: Some(all), state, consumer, condition, msgids, leased: None })
     }
 }
 
@@ -198,16 +218,10 @@ pub async fn run(command: Command, context: &Context) -> Result<()> {
             context.change(&client, in_txn, client.queue(name).create(options), row).await
         }
         Command::List { table, owner } => {
-            let (mut filters, mut all) =
-                (ListQueues { table, owner, limit: Some(limits::PAGE), cursor: None }, Vec::new());
-            loop {
-                let page = client.queues(&filters).await?;
-                all.extend(page.queues);
-                filters.cursor = page.cursor;
-                if filters.cursor.is_none() {
-                    return output.print(&Queues { queues: all, cursor: None }, |page| list(&page.queues));
-                }
-            }
+            let filters =
+                |cursor| ListQueues { table: table.clone(), owner: owner.clone(), limit: Some(limits::PAGE), cursor };
+            let page = async |cursor| client.queues(&filters(cursor)).await.map(|it| (it.queues, it.cursor));
+            output.print(&Queues { queues: every_page(page).await?, cursor: None }, |all| list(&all.queues))
         }
         Command::Show { name } => output.print(&client.queue(name).info().await?, fields),
         Command::Alter { name, settings, in_txn } => {
@@ -217,19 +231,23 @@ pub async fn run(command: Command, context: &Context) -> Result<()> {
             output.print(&context.keyed(client.queue(name).start(Start { enqueue, dequeue })).await?, row)
         }
         Command::Stop { directions: Directions { name, enqueue, dequeue }, wait } => {
-            output.print(&context.keyed(client.queue(name).stop(Stop { enqueue, dequeue, wait })).await?, row)
+            let stop = context.keyed(client.queue(name).stop(Stop { enqueue, dequeue, wait }));
+            output.print(&busy("waiting for what is held", stop).await?, row)
         }
-        Command::Purge(chosen) => {
-            let (name, selection) = chosen.into_parts();
-            let count = context.keyed(client.queue(name).purge(selection)).await?;
+        Command::Purge { chosen, leased, consent } => {
+            let (name, mut selection) = chosen.into_parts();
+            selection.leased = leased.then_some(true);
+            consent.ask(&format!("Delete the chosen messages of {name} for good?"))?;
+            let count = busy("purging", context.keyed(client.queue(name).purge(selection))).await?;
             output.print(&Count { count }, |_| format!("purged {count}\n"))
         }
         Command::Redrive(chosen) => {
             let (name, selection) = chosen.into_parts();
-            let count = context.keyed(client.queue(name).redrive(selection)).await?;
+            let count = busy("redriving", context.keyed(client.queue(name).redrive(selection))).await?;
             output.print(&Count { count }, |_| format!("redrove {count}\n"))
         }
-        Command::Drop { name, force, in_txn } => {
+        Command::Drop { name, force, consent, in_txn } => {
+            consent.ask(&format!("Drop the queue {name} with all its messages?"))?;
             let change = client.queue(&name).delete();
             let change = if force { change.force() } else { change };
             context.change(&client, in_txn, change, |_| format!("dropped queue {name}\n")).await

@@ -4,14 +4,15 @@ use std::io::IsTerminal;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use keelq_client::api::Consumer;
-use keelq_node::{CancellationToken, Options};
+use keelq_node::{CancellationToken, Options, Tls};
 use rustix::process::{Resource, getrlimit, setrlimit};
-use tokio::signal::unix::{SignalKind, signal};
+
 use tracing_subscriber::EnvFilter;
 
-use crate::Exit;
+use crate::process::termination;
+use crate::{Exit, files};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -40,7 +41,25 @@ pub struct Args {
     /// The address at which other nodes reach this one [default: --peer-listen]
     #[arg(long, env = "KEELQ_PEER_ADVERTISE", value_name = "ADDR", value_parser = host_and_port)]
     peer_advertise: Option<String>,
-    /// Listen beyond loopback, although anyone who can connect may do anything
+    /// A file with the token of the user sys; it turns authentication on for the cluster, for good
+    #[arg(long, env = "KEELQ_SYS_TOKEN_FILE", value_name = "FILE")]
+    sys_token_file: Option<PathBuf>,
+    /// A file with the secret that the nodes prove to each other
+    #[arg(long, env = "KEELQ_PEER_SECRET_FILE", value_name = "FILE")]
+    peer_secret_file: Option<PathBuf>,
+    /// A file with the secret under which SQS access keys are stored, the same on every node
+    #[arg(long, env = "KEELQ_SEAL_SECRET_FILE", value_name = "FILE")]
+    seal_secret_file: Option<PathBuf>,
+    /// This node's certificate chain in PEM, for both ports
+    #[arg(long, env = "KEELQ_TLS_CERT", value_name = "FILE")]
+    tls_cert: Option<PathBuf>,
+    /// Its private key in PEM
+    #[arg(long, env = "KEELQ_TLS_KEY", value_name = "FILE")]
+    tls_key: Option<PathBuf>,
+    /// How to write the log; KEELQ_LOG=debug says more
+    #[arg(long, env = "KEELQ_LOG_FORMAT", value_enum, default_value = "text")]
+    log_format: LogFormat,
+    /// Listen beyond loopback without a sys token, a peer secret or TLS
     #[arg(long, env = "KEELQ_INSECURE")]
     insecure: bool,
     /// Flush the state, and purge older log, after this much log
@@ -49,12 +68,22 @@ pub struct Args {
     snapshot_bytes: u64,
 }
 
-pub fn run(args: Args) -> Result<()> {
-    let options = args.into_options()?;
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+pub fn run(args: Args, tls_ca: Option<PathBuf>) -> Result<()> {
+    let (format, options) = (args.log_format, args.into_options(tls_ca)?);
     let filter = EnvFilter::try_from_env("KEELQ_LOG").unwrap_or_else(|_| "info,openraft=off".into());
     let is_terminal = std::io::stderr().is_terminal();
     let logger = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_ansi(is_terminal);
-    logger.with_target(false).log_internal_errors(false).init();
+    let logger = logger.with_target(false).log_internal_errors(false);
+    match format {
+        LogFormat::Text => logger.init(),
+        LogFormat::Json => logger.json().flatten_event(true).init(),
+    }
     // Each blocked dequeuer is a connection, and the usual soft limit is 1,024.
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, rustix::process::Rlimit { current: limit.maximum, ..limit }).ok();
@@ -68,29 +97,52 @@ pub fn run(args: Args) -> Result<()> {
     Ok(keelq_node::run(&options, &shutdown)?)
 }
 
-/// Catches SIGTERM and SIGINT from now on. The future ends at the first of them.
-pub fn termination() -> Result<impl Future<Output = ()> + use<>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    })
-}
-
 impl Args {
-    fn into_options(self) -> Result<Options, Exit> {
-        let Args { name, data_dir, listen, peer_listen, peers, advertise, peer_advertise, insecure, snapshot_bytes } =
-            self;
+    fn into_options(self, tls_ca: Option<PathBuf>) -> Result<Options> {
+        let tls = match (&self.tls_cert, &self.tls_key, &tls_ca) {
+            (Some(cert), Some(key), authority) => {
+                let (cert, key, authority) =
+                    (files::text(cert)?, files::text(key)?, authority.as_deref().map(files::text).transpose()?);
+                Some(
+                    Tls::from_pem(cert.as_bytes(), key.as_bytes(), authority.as_deref().map(str::as_bytes))
+                        .map_err(Exit::Usage)?,
+                )
+            }
+            (None, None, None) => None,
+            _ => bail!(Exit::Usage("TLS needs both --tls-cert and --tls-key".into())),
+        };
+        self.check_addresses()?;
+        let scheme = if tls.is_some() { "https" } else { "http" };
+        Ok(Options {
+            name: self.name.to_string(),
+            data_dir: self.data_dir,
+            listen: self.listen,
+            peer_listen: self.peer_listen,
+            advertise: self.advertise.unwrap_or_else(|| format!("{scheme}://{}", self.listen)),
+            peer_advertise: self.peer_advertise.unwrap_or_else(|| self.peer_listen.to_string()),
+            peers: self.peers,
+            snapshot_bytes: self.snapshot_bytes,
+            sys_token: self.sys_token_file.as_deref().map(files::token).transpose()?,
+            peer_secret: self.peer_secret_file.as_deref().map(files::secret).transpose()?,
+            seal_secret: self.seal_secret_file.as_deref().map(files::secret).transpose()?,
+            tls,
+        })
+    }
+
+    fn check_addresses(&self) -> Result<(), Exit> {
+        let guards = [
+            ("--sys-token-file", &self.sys_token_file),
+            ("--peer-secret-file", &self.peer_secret_file),
+            ("--tls-cert", &self.tls_cert),
+        ];
+        let missing =
+            Vec::from_iter(guards.iter().filter(|(_, file)| file.is_none()).map(|(flag, _)| *flag)).join(", ");
         for (address, flag, told) in
-            [(listen, "advertise", &advertise), (peer_listen, "peer-advertise", &peer_advertise)]
+            [(self.listen, "advertise", &self.advertise), (self.peer_listen, "peer-advertise", &self.peer_advertise)]
         {
-            if !address.ip().is_loopback() && !insecure {
-                let risk = "and keelq has no authentication or TLS, so anyone who can connect may do anything";
-                return Err(Exit::Usage(format!(
-                    "{address} is not loopback, {risk}; on a trusted network, add --insecure"
-                )));
+            if !address.ip().is_loopback() && !missing.is_empty() && !self.insecure {
+                let cure = "`keelq init HOST...` makes all that a cluster needs; on a trusted network, --insecure does without";
+                return Err(Exit::Usage(format!("{address} is not loopback, so it needs {missing}. {cure}")));
             }
             if (address.ip().is_unspecified() || address.port() == 0) && told.is_none() {
                 return Err(Exit::Usage(format!(
@@ -98,18 +150,7 @@ impl Args {
                 )));
             }
         }
-        let advertise = advertise.unwrap_or_else(|| format!("http://{listen}"));
-        let peer_advertise = peer_advertise.unwrap_or_else(|| peer_listen.to_string());
-        Ok(Options {
-            name: name.to_string(),
-            data_dir,
-            listen,
-            peer_listen,
-            advertise,
-            peer_advertise,
-            peers,
-            snapshot_bytes,
-        })
+        Ok(())
     }
 }
 
@@ -129,7 +170,10 @@ fn host_and_port(text: &str) -> Result<String, String> {
 }
 
 fn url(text: &str) -> Result<String, String> {
-    let rest =
-        text.strip_prefix("http://").filter(|rest| !rest.is_empty() && rest.chars().all(|c| c.is_ascii_graphic()));
-    rest.map(|_| text.trim_end_matches('/').to_owned()).ok_or_else(|| "write it as http://HOST:PORT".into())
+    let rest = text
+        .strip_prefix("http://")
+        .or(text.strip_prefix("https://"))
+        .filter(|rest| !rest.is_empty() && rest.chars().all(|c| c.is_ascii_graphic()));
+    rest.map(|_| text.trim_end_matches('/').to_owned())
+        .ok_or_else(|| "write it as http://HOST:PORT or https://HOST:PORT".into())
 }

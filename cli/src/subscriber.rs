@@ -4,7 +4,8 @@ use anyhow::Result;
 use clap::Subcommand;
 use keelq_client::api::{Paging, Subscriber, SubscriberOptions, Subscribers, Uuid};
 
-use crate::context::{Context, InTxn};
+use crate::consent::Consent;
+use crate::context::{Context, InTxn, every_page};
 use crate::output::{columns, or_dash};
 
 #[derive(Subcommand)]
@@ -28,11 +29,15 @@ pub enum Command {
         txn: Option<Uuid>,
     },
     /// List a queue's subscribers, with their counts
+    #[command(after_help = "Example:\n  keelq subscriber list events")]
     List { queue: String },
     /// Remove a subscriber and its messages
+    #[command(after_help = "Example:\n  keelq subscriber remove events billing")]
     Remove {
         queue: String,
         name: String,
+        #[command(flatten)]
+        consent: Consent,
         /// Commit this transaction together with the change
         #[arg(long)]
         txn: Option<Uuid>,
@@ -47,19 +52,15 @@ pub async fn run(command: Command, context: &Context) -> Result<()> {
             context.change(&client, InTxn::committing(txn), change, |added| list(std::slice::from_ref(added))).await
         }
         Command::List { queue } => {
-            let (mut paging, mut all) = (Paging::default(), Vec::new());
-            loop {
-                let page = client.queue(&queue).subscribers(&paging).await?;
-                all.extend(page.subscribers);
-                paging.cursor = page.cursor;
-                if paging.cursor.is_none() {
-                    return context
-                        .output
-                        .print(&Subscribers { subscribers: all, cursor: None }, |all| list(&all.subscribers));
-                }
-            }
+            let queue = client.queue(queue);
+            let page = async |cursor| {
+                queue.subscribers(&Paging { cursor, limit: None }).await.map(|it| (it.subscribers, it.cursor))
+            };
+            let all = Subscribers { subscribers: every_page(page).await?, cursor: None };
+            context.output.print(&all, |all| list(&all.subscribers))
         }
-        Command::Remove { queue, name, txn } => {
+        Command::Remove { queue, name, consent, txn } => {
+            consent.ask(&format!("Remove {name} from {queue}, with all its messages?"))?;
             let change = client.queue(queue).unsubscribe(&name);
             context.change(&client, InTxn::committing(txn), change, |_| format!("removed subscriber {name}\n")).await
         }

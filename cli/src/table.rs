@@ -1,12 +1,13 @@
 //! `keelq table`.
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use clap::{Args, Subcommand};
 use keelq_client::api::decode::clip;
 use keelq_client::api::*;
 use serde_json::value::RawValue;
 
-use crate::context::{Context, InTxn, OrNone};
+use crate::consent::Consent;
+use crate::context::{Context, InTxn, OrNone, every_page};
 use crate::output::{columns, fields, note, or_dash};
 
 #[derive(Subcommand)]
@@ -25,13 +26,16 @@ pub enum Command {
         in_txn: InTxn,
     },
     /// List the tables
+    #[command(after_help = "Example:\n  keelq table list")]
     List {
         #[arg(long)]
         owner: Option<String>,
     },
     /// Show a table's settings
+    #[command(after_help = "Example:\n  keelq table show events")]
     Show { name: String },
     /// Change a table's quotas or comment
+    #[command(after_help = "Example:\n  keelq table alter events --max-messages 1000000")]
     Alter {
         name: String,
         #[command(flatten)]
@@ -42,11 +46,14 @@ pub enum Command {
         in_txn: InTxn,
     },
     /// Drop a table and its queues
+    #[command(after_help = "Example:\n  keelq table drop events --force")]
     Drop {
         name: String,
         /// Even if it has messages or started queues
         #[arg(long)]
         force: bool,
+        #[command(flatten)]
+        consent: Consent,
         #[command(flatten)]
         in_txn: InTxn,
     },
@@ -139,22 +146,19 @@ pub async fn run(command: Command, context: &Context) -> Result<()> {
             context.change(&client, in_txn, client.table(name).create(options), fields).await
         }
         Command::List { owner } => {
-            let (mut filters, mut all) = (ListTables { owner, ..Default::default() }, Vec::new());
-            loop {
-                let page = client.tables(&filters).await?;
-                all.extend(page.tables);
-                filters.cursor = page.cursor;
-                if filters.cursor.is_none() {
-                    return output.print(&Tables { tables: all, cursor: None }, list);
-                }
-            }
+            let filters = |cursor| ListTables { owner: owner.clone(), limit: None, cursor };
+            let page = async |cursor| client.tables(&filters(cursor)).await.map(|it| (it.tables, it.cursor));
+            output.print(&Tables { tables: every_page(page).await?, cursor: None }, list)
         }
         Command::Show { name } => output.print(&client.table(name).info().await?, fields),
         Command::Alter { name, quotas, comment, in_txn } => {
             let options = TableOptions { storage: quotas.storage(), comment: comment.map(Some), ..Default::default() };
             context.change(&client, in_txn, client.table(name).alter(options), fields).await
         }
-        Command::Drop { name, force, in_txn } => {
+        Command::Drop { name, force, consent, in_txn } => {
+            if force {
+                consent.ask(&format!("Drop the table {name} with all its queues and messages?"))?;
+            }
             let change = client.table(&name).delete();
             let change = if force { change.force() } else { change };
             context.change(&client, in_txn, change, |_| format!("dropped table {name}\n")).await
@@ -198,7 +202,7 @@ fn view(page: &Messages) -> String {
 
 fn schema(text: &str) -> Result<Box<RawValue>> {
     let text = match text.strip_prefix('@') {
-        Some(path) => crate::lines::decode(&std::fs::read(path).with_context(|| format!("cannot read {path}"))?)?,
+        Some(path) => crate::files::text(path.as_ref())?,
         None => text.to_owned(),
     };
     serde_json::from_str(&text).map_err(|error| anyhow::anyhow!("it is not JSON: {error}"))

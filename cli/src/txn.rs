@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::Subcommand;
 use keelq_client::api::{Paging, Seconds, Transaction, Transactions, Uuid};
 
-use crate::context::Context;
+use crate::context::{Context, every_page};
 use crate::output::{columns, or_dash};
 
 #[derive(Subcommand)]
@@ -21,8 +21,10 @@ Example:
         timeout: Option<Seconds>,
     },
     /// List the open transactions
+    #[command(after_help = "Example:\n  keelq txn list")]
     List,
     /// Start a transaction's timeout again
+    #[command(after_help = "Example:\n  keelq txn extend $txn --timeout 5m")]
     Extend {
         txn: Uuid,
         /// A new length for it
@@ -30,8 +32,10 @@ Example:
         timeout: Option<Seconds>,
     },
     /// Make all of a transaction happen
+    #[command(after_help = "Example:\n  keelq txn commit $txn")]
     Commit { txn: Uuid },
     /// Undo all of a transaction
+    #[command(after_help = "Example:\n  keelq txn rollback $txn")]
     Rollback { txn: Uuid },
 }
 
@@ -44,16 +48,11 @@ pub async fn run(command: Command, context: &Context) -> Result<()> {
             output.print(&begun, |begun| format!("{}\n", begun.txn))
         }
         Command::List => {
-            let (mut paging, mut all) = (Paging::default(), Vec::new());
-            loop {
-                let page = client.transactions(&paging).await?;
-                all.extend(page.transactions);
-                paging.cursor = page.cursor;
-                if paging.cursor.is_none() {
-                    return output
-                        .print(&Transactions { transactions: all, cursor: None }, |all| list(&all.transactions));
-                }
-            }
+            let page = async |cursor| {
+                client.transactions(&Paging { cursor, limit: None }).await.map(|it| (it.transactions, it.cursor))
+            };
+            let all = Transactions { transactions: every_page(page).await?, cursor: None };
+            output.print(&all, |all| list(&all.transactions))
         }
         Command::Extend { txn, timeout } => {
             let extended = context.keyed(client.transaction(txn).extend(timeout.map(|timeout| timeout.0))).await?;

@@ -100,6 +100,12 @@ impl<'t, W, R> Call<'t, api::Enqueue, W, R> {
 }
 
 impl<'t, W, R> Call<'t, api::Ack, W, R> {
+    /// Also takes a message whose lease is over, if nobody has taken it since and it has no ordering key.
+    pub fn late(mut self) -> Self {
+        self.body.late = Some(true);
+        self
+    }
+
     /// Hands the messages to a transaction, which consumes them if it commits.
     pub fn within(mut self, txn: &'t Transaction) -> Self {
         (self.body.txn, self.txn) = (Some(txn.id()), Some(txn));
@@ -128,6 +134,12 @@ impl<W, R> Call<'_, api::Nack, W, R> {
 }
 
 impl<W, R> Call<'_, api::Extend, W, R> {
+    /// Also takes a message whose lease is over, if nobody has taken it since and it has no ordering key.
+    pub fn late(mut self) -> Self {
+        self.body.late = Some(true);
+        self
+    }
+
     /// How long from now the leases last, in place of their queue's `lease`.
     pub fn lease(mut self, lease: Duration) -> Self {
         self.body.lease = Some(lease.into());

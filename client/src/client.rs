@@ -19,7 +19,7 @@ use crate::convoy::Roads;
 use crate::dequeue::countdown;
 use crate::nodes::Nodes;
 use crate::transport::{Request, Transport};
-use crate::{Call, Error, Queue, Result, Table, Transaction};
+use crate::{Call, ClientOptions, Error, Queue, Result, Table, Transaction, User};
 
 /// A handle on a cluster. It is cheap to clone, and the clones share their connections.
 #[derive(Clone)]
@@ -30,27 +30,6 @@ pub struct Client {
 pub(crate) struct Shared {
     pub transport: Transport,
     pub roads: Roads,
-}
-
-/// How a client behaves.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct ClientOptions {
-    /// How long a call is repeated while the cluster is away: 30 s by default, 4 minutes at most.
-    pub patience: Duration,
-}
-
-impl Default for ClientOptions {
-    fn default() -> Self {
-        ClientOptions { patience: Duration::from_secs(30) }
-    }
-}
-
-impl ClientOptions {
-    /// Sets [`ClientOptions::patience`].
-    pub fn patience(self, patience: Duration) -> Self {
-        ClientOptions { patience }
-    }
 }
 
 impl Client {
@@ -64,7 +43,7 @@ impl Client {
         if options.patience > limits::REPEATS {
             return Err(Error::Invalid("patience is at most 4 minutes, since a key is remembered for 5".into()));
         }
-        let transport = Transport::new(Nodes::new(urls)?, options.patience);
+        let transport = Transport::new(Nodes::new(urls, options.tls_ca.is_some())?, &options)?;
         Ok(Client { shared: Arc::new(Shared { transport, roads: Roads::default() }) })
     }
 
@@ -85,6 +64,16 @@ impl Client {
     /// The queue table of that name.
     pub fn table(&self, name: impl AsRef<str>) -> Table {
         Table::new(self, name.as_ref())
+    }
+
+    /// The user of that name.
+    pub fn user(&self, name: impl AsRef<str>) -> User {
+        User::new(self, name.as_ref())
+    }
+
+    /// A page of the users.
+    pub async fn users(&self, page: &api::Paging) -> Result<api::Users> {
+        self.get(Request::read(with_query("/v1/users", page)?)).await
     }
 
     /// A page of the queues.
@@ -124,7 +113,7 @@ impl Client {
 
     /// Consumes leased messages. The reply lists the receipts that were stale.
     pub fn ack<'t>(&self, receipts: impl IntoIterator<Item = impl Into<String>>) -> Call<'t, api::Ack, api::Settled> {
-        Call::post(self, "/v1/ack", api::Ack { receipts: strings(receipts), txn: None })
+        Call::post(self, "/v1/ack", api::Ack { receipts: strings(receipts), ..Default::default() })
     }
 
     /// Gives leased messages back.
@@ -140,7 +129,7 @@ impl Client {
         &self,
         receipts: impl IntoIterator<Item = impl Into<String>>,
     ) -> Call<'static, api::Extend, api::Settled> {
-        Call::post(self, "/v1/extend", api::Extend { receipts: strings(receipts), lease: None })
+        Call::post(self, "/v1/extend", api::Extend { receipts: strings(receipts), ..Default::default() })
     }
 
     /// Acks and enqueues in one atomic call: the way to pass work on exactly once.

@@ -23,21 +23,28 @@
 
 mod call;
 mod client;
+mod connector;
 mod convoy;
 mod dequeue;
 mod error;
 mod nodes;
+mod options;
 mod queue;
 mod table;
 mod transaction;
 mod transport;
+mod user;
+mod worker;
 
 pub use call::{Call, Change};
-pub use client::{Client, ClientOptions};
+pub use client::Client;
 pub use dequeue::Dequeuing;
 pub use error::{Error, Result};
 pub use keelq_api as api;
 pub use keelq_api::{Code, Delivery, Message, Problem, Uuid, Wait};
+pub use options::ClientOptions;
 pub use queue::Queue;
 pub use table::Table;
 pub use transaction::Transaction;
+pub use user::User;
+pub use worker::{Failure, Job, Verdict, Worker};

@@ -26,6 +26,10 @@ struct Health {
 }
 
 impl Node {
+    pub fn has_tls(&self) -> bool {
+        self.url.starts_with("https:")
+    }
+
     pub fn heard(&self) {
         self.health.lock().heard = Some(Instant::now());
     }
@@ -43,8 +47,12 @@ impl Node {
 pub struct Nodes(Mutex<Vec<Arc<Node>>>);
 
 impl Nodes {
-    pub fn new(urls: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
-        let nodes: Vec<_> = urls.into_iter().map(|url| node(url.as_ref())).collect::<Result<_>>()?;
+    pub fn new(urls: impl IntoIterator<Item = impl AsRef<str>>, needs_tls: bool) -> Result<Self> {
+        let scheme = if needs_tls { "https" } else { "http" };
+        let nodes: Vec<_> = urls.into_iter().map(|url| node(url.as_ref(), scheme)).collect::<Result<_>>()?;
+        if let Some(plain) = nodes.iter().find(|node| needs_tls && !node.has_tls()) {
+            return Err(Error::Invalid(format!("a TLS authority is given, but {} is not an https URL", plain.url)));
+        }
         if nodes.is_empty() {
             return Err(Error::Invalid("give the URL of at least one node".into()));
         }
@@ -72,7 +80,10 @@ impl Nodes {
     pub fn follow(&self, url: &str) {
         let mut nodes = self.0.lock();
         let index = nodes.iter().position(|node| node.url == url).or_else(|| {
-            nodes.push(node(url).ok().filter(|node| node.url == url)?);
+            // A token that was sent over TLS is never sent without.
+            let is_alike = |new: &Arc<Node>| new.url == url && nodes.iter().all(|old| old.has_tls() == new.has_tls());
+            let new = node(url, "http").ok().filter(is_alike)?;
+            nodes.push(new);
             Some(nodes.len() - 1)
         });
         let is_shunned = |index: usize| nodes[index].health.lock().failed.is_some_and(|at| at.elapsed() < SHUNNED);
@@ -82,11 +93,14 @@ impl Nodes {
     }
 }
 
-fn node(url: &str) -> Result<Arc<Node>> {
+fn node(url: &str, scheme: &str) -> Result<Arc<Node>> {
     let given = url.trim().trim_end_matches('/');
-    let url = if given.contains("://") { given.to_owned() } else { format!("http://{given}") };
+    let url = if given.contains("://") { given.to_owned() } else { format!("{scheme}://{given}") };
     match url.parse::<Uri>() {
-        Ok(uri) if uri.scheme_str() == Some("http") && uri.host().is_some_and(|host| !host.is_empty()) => {
+        Ok(uri)
+            if matches!(url.split_once(':'), Some(("http" | "https", _)))
+                && uri.host().is_some_and(|host| !host.is_empty()) =>
+        {
             Ok(Arc::new(Node { url, probing: Default::default(), health: Mutex::default() }))
         }
         _ => Err(Error::Invalid(format!("{given:?} is not a node's URL, such as http://127.0.0.1:7420"))),

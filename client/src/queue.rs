@@ -5,7 +5,7 @@ use keelq_api::{self as api, Delivery, Empty, Message, QueueOptions, Selection, 
 
 use crate::call::{segment, with_query};
 use crate::transport::Request;
-use crate::{Call, Change, Client, Dequeuing, Result, convoy};
+use crate::{Call, Change, Client, Dequeuing, Failure, Job, Result, Verdict, Worker, convoy};
 
 /// A handle on a queue, which need not exist yet. It is cheap to make and to clone.
 #[derive(Clone)]
@@ -86,6 +86,14 @@ impl Queue {
         let (correlation, wait) = (Uuid::new_v4().to_string(), wait.into());
         self.enqueue(message.correlation(&correlation).reply_to(replies.name())).await?;
         replies.dequeue().correlation(correlation).immediate().wait(wait).await
+    }
+
+    /// A worker that runs `handler` on each message, on up to `concurrency` at a time. It runs when it is awaited.
+    pub fn work<F>(&self, concurrency: usize, handler: impl Fn(Job) -> F + Send + Sync + 'static) -> Worker
+    where
+        F: Future<Output = Result<Verdict, Failure>> + Send + 'static,
+    {
+        Worker::new(self.client.clone(), self.clone(), concurrency, Box::new(move |job| Box::pin(handler(job))))
     }
 
     /// Deletes the chosen messages, and gives their number.

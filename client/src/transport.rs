@@ -7,16 +7,16 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
-use hyper::header::HeaderValue;
+use hyper::header::{AUTHORIZATION, HeaderValue};
 use hyper::{Method, Response};
-use hyper_util::client::legacy::{self, connect::HttpConnector};
-use hyper_util::rt::{TokioExecutor, TokioTimer};
+use hyper_util::client::legacy;
+
 use keelq_api::{Code, IDEMPOTENCY_KEY_HEADER, LEADER_HEADER, Problem, REPEAT_HEADER, Uuid, limits};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::nodes::{Node, Nodes};
-use crate::{Error, Result};
+use crate::{ClientOptions, Error, Result, connector};
 
 /// A call may rightly take any time, so no try has a timeout. Instead, a node that has said nothing
 /// for `QUIET` is asked whether it is alive, and is given up on if that takes longer than `PROBE`.
@@ -27,7 +27,8 @@ const BACKOFF: (Duration, Duration) = (Duration::from_millis(4), Duration::from_
 const HEALTHY_TRY: Duration = Duration::from_secs(10);
 
 pub struct Transport {
-    http: legacy::Client<HttpConnector, Full<Bytes>>,
+    http: connector::Pool,
+    authorization: Option<HeaderValue>,
     pub nodes: Nodes,
     patience: Duration,
 }
@@ -97,19 +98,10 @@ impl Doubt {
 }
 
 impl Transport {
-    pub fn new(nodes: Nodes, patience: Duration) -> Self {
-        let mut connector = HttpConnector::new();
-        connector.set_nodelay(true);
-        connector.set_connect_timeout(Some(QUIET + PROBE / 2));
-        // A connection that was dropped without a word ends within a minute, while its call can still be repeated.
-        connector.set_keepalive(Some(Duration::from_secs(20)));
-        connector.set_keepalive_interval(Some(Duration::from_secs(10)));
-        connector.set_keepalive_retries(Some(3));
-        #[cfg(target_os = "linux")]
-        connector.set_tcp_user_timeout(Some(Duration::from_secs(60)));
-        let mut builder = legacy::Client::builder(TokioExecutor::new());
-        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(Duration::from_secs(60));
-        Transport { http: builder.build(connector), nodes, patience }
+    pub fn new(nodes: Nodes, options: &ClientOptions) -> Result<Self> {
+        let has_tls = nodes.all().iter().any(|node| node.has_tls());
+        let http = connector::pool(options.tls_ca.as_deref(), has_tls, QUIET + PROBE / 2)?;
+        Ok(Transport { http, nodes, patience: options.patience, authorization: options.authorization()? })
     }
 
     /// Sends a request and reads its reply. `body` is made anew for each try.
@@ -176,11 +168,12 @@ impl Transport {
         body: Bytes,
         read: impl Fn(Response<Incoming>) -> F,
     ) -> Result<R, Miss> {
-        let response =
-            self.http.request(build(node, request, is_repeat, body).map_err(Miss::Barred)?).await.map_err(|error| {
-                let cause = format!("{}: {}", node.url, root_cause(&error));
-                if error.is_connect() { Miss::NotApplied(Error::Unreachable(cause)) } else { Miss::Unknown(cause) }
-            })?;
+        let mut request = build(node, request, is_repeat, body).map_err(Miss::Barred)?;
+        request.headers_mut().extend(self.authorization.clone().map(|token| (AUTHORIZATION, token)));
+        let response = self.http.request(request).await.map_err(|error| {
+            let cause = format!("{}: {}", node.url, root_cause(&error));
+            if error.is_connect() { Miss::NotApplied(Error::Unreachable(cause)) } else { Miss::Unknown(cause) }
+        })?;
         node.heard();
         if let Some(leader) = response.headers().get(LEADER_HEADER).and_then(|url| url.to_str().ok()) {
             self.nodes.follow(leader);
@@ -202,6 +195,7 @@ impl Transport {
             Code::OutcomeUnknown => Miss::Unknown(format!("{} lost its leader during the call", node.url)),
             Code::Unavailable => Miss::NotApplied(Error::Unreachable(problem.detail)),
             Code::Overloaded => Miss::NotApplied(Error::Refused(problem)),
+            Code::Unauthenticated => Miss::Barred(Error::Refused(problem)),
             _ => Miss::Answered(Error::Refused(problem)),
         })
     }

@@ -17,7 +17,7 @@ use crate::view::decode_entry;
 type Rows = BTreeMap<Key, Bytes>;
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-const DERIVED: [Family; 13] = {
+const DERIVED: [Family; 14] = {
     use Family::*;
     [
         TableName,
@@ -33,6 +33,7 @@ const DERIVED: [Family; 13] = {
         Moved,
         Item,
         Due,
+        Credential,
     ]
 };
 
@@ -119,6 +120,10 @@ impl Audit {
             let is_used = lane.consumer.is_none() || lane.subscribed || self.entries.iter().any(|e| e.lane == lane.id);
             ensure!(is_used, "{lane:?} is left over");
             self.expected.insert(key!(LaneName, lane.queue, lane.consumer), codec::encode(&lane.id));
+        }
+        for user in by_id(&self.rows, Family::User, |user: &User| user.name.folded())?.values() {
+            self.expected
+                .extend(user.credentials.iter().map(|it| (key!(Credential, it.digest()), codec::encode(&user.name))));
         }
         for (key, value) in family(&self.rows, Family::Dedup) {
             self.expected.insert(key!(Due, Clock::Chore, codec::decode::<Dedup>(value)?.until, key), Bytes::new());

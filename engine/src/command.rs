@@ -1,17 +1,21 @@
 //! What goes into the log. It is part of the stored format: see [`crate::codec`].
 
+use std::collections::BTreeSet;
 use std::hash::Hasher;
 use std::io::{BufWriter, Write};
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use bytes::Bytes;
-use keelq_api::{Consumer, Name, Navigation};
+use keelq_api::{Consumer, Name, Navigation, UserRole};
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher24;
 
-use crate::Outcome;
-use crate::model::{Digest, Entry, LaneId, Place, QueueId, Setting, Span, Status, TableSetting, Terms, Time, Uid};
+use crate::model::{
+    Credential, Digest, Entry, Grant, LaneId, Place, QueueId, Setting, Span, Status, TableSetting, Terms, Time, Token,
+    Uid,
+};
+use crate::{Caller, Outcome};
 
 /// One log entry: the commands that were waiting, and all that makes applying them deterministic.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -27,9 +31,16 @@ pub struct Batch {
 /// One call. It happens whole or not at all.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Command {
-    pub user: String,
+    pub caller: Caller,
     pub key: Option<CallKey>,
     pub op: Op,
+}
+
+impl Command {
+    /// A command of the cluster's own.
+    pub fn own(op: Op) -> Self {
+        Command { caller: Caller::default(), key: None, op }
+    }
 }
 
 /// An idempotency key, and the request that it came with.
@@ -123,6 +134,27 @@ pub enum Op {
     Abandon(Vec<Receipt>),
     /// Raises the machine version. See [`crate::MACHINE_VERSION`].
     Upgrade(u32),
+    User {
+        name: Consumer,
+        change: UserChange,
+    },
+    /// Turns authentication on, and gives `sys` the token with this hash in place of the last one so given.
+    Secure([u8; 32]),
+    /// As `Settle`, and it first takes up those of the leases that are over, if nobody has come since.
+    SettleLate {
+        receipts: Vec<Receipt>,
+        verdict: Verdict,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum UserChange {
+    Put(Option<BTreeSet<UserRole>>),
+    Drop,
+    Grant(Grant),
+    Revoke(Grant),
+    AddCredential(Credential),
+    DropCredential(String),
 }
 
 /// A change to the catalog.
@@ -161,6 +193,8 @@ pub struct Parcel {
     pub edition: u64,
     /// Each message is a group of its own.
     pub independent: bool,
+    /// Those that its messages name, each once.
+    pub exception_queues: Vec<Name>,
     pub drafts: Vec<Draft>,
 }
 
@@ -253,6 +287,8 @@ pub enum Verdict {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sweep {
     pub redrive: bool,
+    /// It takes leased entries too.
+    pub leased: bool,
     /// When the first slice was applied.
     pub horizon: Option<Time>,
     /// Each with whether the entry was processed when it was chosen.
@@ -272,10 +308,15 @@ impl Receipt {
     /// The receipt of an entry, if it is leased.
     pub fn of(entry: &Entry) -> Option<Receipt> {
         let Status::Leased { token, .. } = entry.status else { return None };
+        Some(Receipt::under(entry, token))
+    }
+
+    /// The receipt that an entry has, or had, under a lease.
+    pub fn under(entry: &Entry, token: Token) -> Receipt {
         // One call's entries share a token. Hashing keeps one receipt from giving the others away.
         let mut hasher = SipHasher24::new_with_keys(token.0, entry.lane.0);
         hasher.write(entry.place.as_bytes());
-        Some(Receipt { lane: entry.lane, proof: hasher.finish(), place: entry.place.clone() })
+        Receipt { lane: entry.lane, proof: hasher.finish(), place: entry.place.clone() }
     }
 
     pub fn to_text(&self) -> String {

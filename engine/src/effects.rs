@@ -17,6 +17,8 @@ pub struct Effects {
     pub transactions: BTreeSet<Uuid>,
     /// Idempotency keys under which a dequeue has taken something, or that a repeat has concluded.
     pub keys: Vec<Digest>,
+    /// Some user may have lost a right.
+    pub rights_changed: bool,
     /// The earliest time at which something new falls due.
     pub due: Option<Time>,
     pub warnings: BTreeSet<String>,

@@ -38,6 +38,8 @@ pub enum Family {
     Dedup = 0x25,
     /// Queue id, transaction id: nothing. Derived.
     QueueTxn = 0x26,
+    /// Queue id: `Totals`.
+    Totals = 0x27,
     /// Lane id: `Lane`.
     Lane = 0x30,
     /// Lane id: `Tally`. Derived.
@@ -64,6 +66,10 @@ pub enum Family {
     Due = 0x60,
     /// Generation, digest of an idempotency key or a transaction id: `Memo`.
     Memo = 0x70,
+    /// Folded name: `User`.
+    User = 0x80,
+    /// Digest of a credential: its user's name. Derived.
+    Credential = 0x81,
 }
 
 /// Which rules decide when a due is acted on.

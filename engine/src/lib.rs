@@ -16,6 +16,7 @@
 //! 2. [`apply()`] carries the op out on every replica, in bounded work.
 //! 3. [`render`] turns its [`Outcome`] into the API's reply.
 
+mod access;
 mod apply;
 pub mod audit;
 pub mod codec;
@@ -32,11 +33,12 @@ pub mod render;
 pub mod store;
 mod view;
 
+pub use access::{Caller, SYS, unauthenticated};
 pub use apply::apply;
 pub use command::{Batch, CallKey, Command, Op};
 pub use effects::{Arrival, Effects};
 pub use error::{Error, Fault};
-pub use model::{Digest, Place, Span, Time};
+pub use model::{Digest, Place, Span, Time, access_key_digest};
 pub use outcome::{Outcome, Reply};
 
 /// The latest version of the rules of [`apply()`] that this build has.

@@ -6,7 +6,9 @@ use bytes::Bytes;
 use keelq_api::{Code, Consumer, Name, Problem, TransactionState};
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Digest, Entry, LaneId, Message, Place, Queue, Span, Table, Tally, Terms, Time, Token, Uid, Uids};
+use crate::model::{
+    Digest, Entry, LaneId, Message, Place, Queue, Span, Table, Tally, Terms, Time, Token, Totals, Uid, Uids, User,
+};
 
 /// The answer to one command.
 pub type Reply = Result<Outcome, Problem>;
@@ -48,6 +50,10 @@ pub enum Outcome {
     Swept(Progress),
     /// A refusal that is remembered. The caller gets it as any other.
     Refused(Refusal),
+    User {
+        user: Box<User>,
+        created: bool,
+    },
 }
 
 /// A [`Problem`], as it is stored.
@@ -82,6 +88,7 @@ pub struct QueueSummary {
     pub queue: Queue,
     pub table: Name,
     pub tally: Tally,
+    pub totals: Totals,
     pub oldest_ready_age: Option<Span>,
 }
 

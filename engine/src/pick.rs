@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, btree_map};
 use std::sync::Arc;
 
-use keelq_api::{Code, Consumer, Name, Navigation, Problem};
+use keelq_api::{Code, Consumer, Name, Navigation, Privilege, Problem};
 
 use crate::Fault;
 use crate::apply::fate;
@@ -35,7 +35,7 @@ pub struct Picked {
 
 /// The lane that a dequeue reads, once it has passed the checks. An unknown consumer has none.
 pub fn open_site(view: &mut View, queue: &Name, consumer: Option<&Consumer>) -> Result<Option<Arc<Site>>> {
-    let queue = view.queue_named(queue)?;
+    let queue = view.queue_for(Privilege::Dequeue, queue)?;
     let name = &queue.name;
     if !queue.dequeue_enabled {
         let detail = format!("queue \"{name}\" is stopped for dequeue; start it with: keelq queue start {name}");

@@ -1,5 +1,7 @@
 //! Turns outcomes and stored rows into the API's replies.
 
+use std::collections::BTreeSet;
+
 use keelq_api::{
     self as api, Consumer, Grouping, HeaderValue, QueueType, Retries, State, TransactionState, Uuid, Wait,
 };
@@ -7,17 +9,18 @@ use serde_json::Number;
 use serde_json::value::RawValue;
 
 use crate::command::Receipt;
-use crate::model::{Agent, Content, Header, Span, Stage, Tally, Terms};
+use crate::model::{Agent, Content, Grant, Header, Scope, Span, Stage, Tally, Terms, User};
 use crate::outcome::{Item, QueueSummary, Stored, TableSummary, TxnSummary};
 use crate::{Fault, Outcome};
 
-/// The reply to a create, an alter, a drop, a start, a stop or a subscriber change.
+/// The reply to a create, an alter, a drop, a start, a stop or a change of a subscriber or a user.
 #[derive(Debug, serde::Serialize)]
 #[serde(untagged)]
 pub enum Thing {
     Table(Box<api::Table>),
     Queue(Box<api::Queue>),
     Subscriber(api::Subscriber),
+    User(api::User),
     Staged(api::Staged),
     Gone(api::Empty),
 }
@@ -28,10 +31,17 @@ pub fn changed(outcome: Outcome) -> Result<(Thing, bool), Fault> {
         Outcome::Table { table: summary, created } => (Thing::Table(Box::new(table(*summary)?)), created),
         Outcome::Queue { queue: summary, created } => (Thing::Queue(Box::new(queue(*summary))), created),
         Outcome::Subscriber { terms, tally, created } => (Thing::Subscriber(subscriber(terms, tally)), created),
+        Outcome::User { user: row, created } => (Thing::User(user(*row)), created),
         Outcome::Staged { txn } => (Thing::Staged(api::Staged { txn: txn.into() }), false),
         Outcome::Done => (Thing::Gone(api::Empty {}), false),
         other => return Err(unexpected(&other)),
     })
+}
+
+/// The reply to a start or a stop.
+pub fn switched(outcome: Outcome) -> Result<api::Queue, Fault> {
+    let Outcome::Queue { queue: summary, .. } = outcome else { return Err(unexpected(&outcome)) };
+    Ok(queue(*summary))
 }
 
 /// The reply to an enqueue.
@@ -98,7 +108,7 @@ pub(crate) fn table(TableSummary { table, schema }: TableSummary) -> Result<api:
     })
 }
 
-pub(crate) fn queue(QueueSummary { queue, table, tally, oldest_ready_age }: QueueSummary) -> api::Queue {
+pub(crate) fn queue(QueueSummary { queue, table, tally, totals, oldest_ready_age }: QueueSummary) -> api::Queue {
     let settings = queue.settings;
     api::Queue {
         name: queue.name.to_string(),
@@ -108,6 +118,7 @@ pub(crate) fn queue(QueueSummary { queue, table, tally, oldest_ready_age }: Queu
         enqueue_enabled: queue.enqueue_enabled,
         dequeue_enabled: queue.dequeue_enabled,
         max_retries: settings.max_retries.map_or(Retries::Forever, Retries::Times),
+        max_deliveries: settings.max_deliveries,
         retry_delay: settings.retry_delay.into(),
         retry_backoff: settings.retry_backoff,
         max_retry_delay: settings.max_retry_delay.into(),
@@ -121,12 +132,28 @@ pub(crate) fn queue(QueueSummary { queue, table, tally, oldest_ready_age }: Queu
         comment: settings.comment,
         oldest_ready_age: oldest_ready_age.map(Into::into),
         counts: counts(tally, queue.is_exception),
+        totals: api::Totals { enqueued: totals.enqueued, consumed: totals.consumed, failed: totals.failed },
     }
 }
 
 pub(crate) fn subscriber(Terms { agent, rule }: Terms, tally: Tally) -> api::Subscriber {
     let Agent { name, address, protocol } = agent;
     api::Subscriber { name: name.to_string(), address, protocol, rule, counts: counts(tally, false) }
+}
+
+pub(crate) fn user(User { name, roles, grants, credentials }: User) -> api::User {
+    let grant = |Grant { privilege, scope }| match scope {
+        Scope::Everywhere => api::Grant { privilege, queue: None, schema: None },
+        Scope::Schema(schema) => api::Grant { privilege, queue: None, schema: Some(schema.to_string()) },
+        Scope::Queue(queue) => api::Grant { privilege, queue: Some(queue.to_string()), schema: None },
+    };
+    let tokens = BTreeSet::from_iter(credentials.into_iter().map(|credential| credential.id));
+    api::User {
+        name: name.to_string(),
+        roles: roles.into_iter().collect(),
+        grants: grants.into_iter().map(grant).collect(),
+        tokens: tokens.into_iter().collect(),
+    }
 }
 
 fn counts(tally: Tally, is_exception: bool) -> api::Counts {
@@ -184,6 +211,7 @@ pub(crate) fn delivery(item: &Item, with_payload: bool, with_receipt: bool) -> R
         attempts: entry.attempts,
         deliveries: entry.deliveries,
         enqueue_time: message.enqueued.into(),
+        first_delivery_time: entry.first_taken.filter(|_| entry.deliveries > 1).map(Into::into),
         priority: message.priority,
         payload: (with_payload && properties.is_json).then(|| json(&payload)).transpose()?,
         payload_base64: (with_payload && !properties.is_json).then_some(api::Base64(payload)),

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use keelq_api::{Code, Consumer, Name, Problem, SortField, TransactionState};
 use serde::de::DeserializeOwned;
 
+use crate::access::Rights;
 use crate::error::Result;
 use crate::keys::{self, Clock, key};
 use crate::model::*;
@@ -21,6 +22,7 @@ const HEADS_FOR_AGE: usize = 16;
 pub struct View<'a> {
     pub store: &'a mut dyn Store,
     pub meta: Meta,
+    pub rights: Rights,
     tables: BTreeMap<TableId, Arc<Table>>,
     queues: BTreeMap<QueueId, Arc<Queue>>,
     sites: BTreeMap<LaneId, Arc<Site>>,
@@ -45,7 +47,14 @@ impl<'a> View<'a> {
     pub fn open(store: &'a mut dyn Store) -> Result<Self, Fault> {
         let meta: Meta = store.get(&key!(Meta))?.map(|bytes| codec::decode(&bytes)).transpose()?.unwrap_or_default();
         meta.check_version()?;
-        Ok(View { store, meta, tables: BTreeMap::new(), queues: BTreeMap::new(), sites: BTreeMap::new() })
+        Ok(View {
+            store,
+            meta,
+            rights: Rights::All,
+            tables: BTreeMap::new(),
+            queues: BTreeMap::new(),
+            sites: BTreeMap::new(),
+        })
     }
 
     pub fn forget_catalog(&mut self) {
@@ -114,6 +123,11 @@ impl View<'_> {
         self.find_queue(name)?.ok_or_else(|| Code::QueueNotFound.because(detail()).into())
     }
 
+    pub fn user_named(&mut self, name: &Consumer) -> Result<User> {
+        let detail = || format!("there is no user \"{name}\"; create it with: keelq user create {name}");
+        self.row(&key!(User, name))?.ok_or_else(|| Code::UserNotFound.because(detail()).into())
+    }
+
     /// A lane's site, unless the lane is closed or gone.
     pub fn site(&mut self, id: LaneId) -> Result<Option<Arc<Site>>, Fault> {
         if let Some(site) = self.sites.get(&id) {
@@ -174,7 +188,8 @@ impl View<'_> {
                 };
             }
         }
-        Ok(QueueSummary { queue: queue.clone(), table: table.name.clone(), tally, oldest_ready_age })
+        let totals = self.row(&key!(Totals, queue.id))?.unwrap_or_default();
+        Ok(QueueSummary { queue: queue.clone(), table: table.name.clone(), tally, totals, oldest_ready_age })
     }
 }
 
@@ -301,8 +316,11 @@ impl View<'_> {
         Err(Code::TransactionNotFound.because(detail).into())
     }
 
+    /// An open transaction of the caller's.
     pub fn open_txn(&mut self, id: Uid) -> Result<Txn> {
-        self.txn(id)?.map_err(|state| ended(id, state).into())
+        let txn = self.txn(id)?.map_err(|state| ended(id, state))?;
+        self.allow_owner(&txn)?;
+        Ok(txn)
     }
 
     /// The first due on a clock, unless that clock is stopped, with the time at which to act on it.

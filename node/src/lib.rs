@@ -16,17 +16,19 @@ mod http;
 mod leader;
 mod leadership;
 mod membership;
+mod metrics;
 mod node;
 mod options;
 mod peer;
+mod seal;
 mod server;
 mod service;
 mod socket;
+mod sqs;
+mod tls;
 mod waiters;
 
 pub use options::Options;
 pub use server::{Error, run};
+pub use tls::Tls;
 pub use tokio_util::sync::CancellationToken;
-fn x(n: &str, d: usize) -> usize {
-    std::env::var(format!("X_{n}")).map_or(d, |v| v.parse().unwrap())
-}

@@ -18,6 +18,7 @@ use crate::clock::{self, Clock};
 use crate::compaction::Backlog;
 use crate::leader::Alarmclock;
 use crate::leadership::{Contact, Leadership};
+use crate::metrics::Metrics;
 use crate::peer::{Dialer, Network, Status};
 use crate::waiters::Waiters;
 use crate::{Error, Options};
@@ -56,6 +57,7 @@ pub struct Local {
     pub waiters: Waiters,
     pub alarmclock: Alarmclock,
     pub backlog: Backlog,
+    pub metrics: Metrics,
 }
 
 impl Local {
@@ -78,9 +80,12 @@ impl Node {
             waiters: Waiters::default(),
             alarmclock: Alarmclock::default(),
             backlog: Backlog::new(options.snapshot_bytes),
+            metrics: Metrics::default(),
         });
         let follower = local.clone();
         machine.listen(move |applied| follower.follow(applied));
+        let fsyncs = local.metrics.fsyncs.clone();
+        log.time_fsyncs(move |time| fsyncs.observe(time.as_secs_f64()));
         let identity = Arc::new(Mutex::new(identity));
         let dialer = Dialer::new(&options, Some(identity.clone()));
         let network = Network::new(dialer.clone(), alarm.clone());

@@ -3,8 +3,10 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use crate::Tls;
+
 /// The same at the first start, at every restart, and after the loss of the disk.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Options {
     /// Unique in the cluster. A blank node with a member's name replaces that member.
     pub name: String,
@@ -21,4 +23,12 @@ pub struct Options {
     pub peers: Vec<String>,
     /// The state is flushed, and older log purged, after this much log.
     pub snapshot_bytes: u64,
+    /// When this node leads, it turns authentication on for good, and gives `sys` this token.
+    pub sys_token: Option<String>,
+    /// What other nodes must prove that they have.
+    pub peer_secret: Option<String>,
+    /// What the secrets of access keys are stored under.
+    pub seal_secret: Option<String>,
+    /// For both ports.
+    pub tls: Option<Tls>,
 }

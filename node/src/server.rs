@@ -88,8 +88,7 @@ pub fn run(options: &Options, shutdown: &CancellationToken) -> Result<(), Error>
 fn live(options: &Options, dir: &Arc<DataDir>, shutdown: &CancellationToken) -> Result<(), Error> {
     // Raft has threads of its own, so that no amount of work for clients can delay a heartbeat.
     let cores = std::thread::available_parallelism().map_or(2, usize::from);
-    let (consensus, front) =
-        (runtime("raft", (cores / 4).clamp(1, 4))?, runtime("front", crate::x("FRONT", (cores / 2).max(1)))?);
+    let (consensus, front) = (runtime("raft", (cores / 4).clamp(1, 4))?, runtime("front", (cores / 2).max(1))?);
     let clients = front.block_on(listen(options.listen, "--listen"))?;
     consensus.block_on(async {
         let peers = listen(options.peer_listen, "--peer-listen").await?;

@@ -106,7 +106,7 @@ async fn found_cluster(machine: Machine, work: &DataDir, target: &DataDir) -> Re
         last = LogId::new(leader, last.index() + 1);
         machine.apply_entry(&Entry { log_id: last, payload })
     };
-    let command = codec::encode(&Command { user: String::new(), key: None, op: Op::EndHolds });
+    let command = codec::encode(&Command::own(Op::EndHolds));
     let end_holds = Arc::new(Batch { time: Time(0), seed: rand::random(), commands: vec![command] });
     while let [Ok(Outcome::Again)] = apply(EntryPayload::Normal(Proposal::Batch(end_holds.clone())))?[..] {}
     // The node gives its name and addresses when it first starts.

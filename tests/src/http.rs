@@ -25,12 +25,20 @@ impl Answer {
 
 /// `route` is a method and a path, such as `GET /livez`. Dropping the future hangs up.
 pub async fn call(url: &str, route: &str, key: Option<&str>, body: impl Into<Bytes>) -> Result<Answer> {
+    call_with(url, route, key.map(|key| ("Idempotency-Key", key)).as_slice(), body).await
+}
+
+/// As [`call`], with any headers. A reply that is not JSON is given as a string.
+pub async fn call_with(url: &str, route: &str, headers: &[(&str, &str)], body: impl Into<Bytes>) -> Result<Answer> {
     let (method, path) = route.split_once(' ').unwrap_or(("POST", route));
     let request = Request::builder().method(method).uri(format!("{url}{path}"));
-    let request = key.iter().fold(request, |request, key| request.header("Idempotency-Key", *key));
+    let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
     let client = Client::builder(TokioExecutor::new()).build_http();
     let (parts, body) = client.request(request.body(Full::new(body.into()))?).await?.into_parts();
-    let body = serde_json::from_slice(&body.collect().await?.to_bytes())?;
+    let bytes = body.collect().await?.to_bytes();
+    let is_json =
+        parts.headers.get("content-type").is_some_and(|kind| kind.to_str().is_ok_and(|kind| kind.contains("json")));
+    let body = if is_json { serde_json::from_slice(&bytes)? } else { String::from_utf8_lossy(&bytes).into() };
     Ok(Answer { status: parts.status.as_u16(), headers: parts.headers, body })
 }
 

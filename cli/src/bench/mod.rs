@@ -91,7 +91,7 @@ impl Args {
 }
 
 pub async fn run(args: Args, context: &Context) -> Result<()> {
-    let (load, interrupted) = (Load::new(context.client().await?, args.shape())?, crate::serve::termination()?);
+    let (load, interrupted) = (Load::new(context.client().await?, args.shape())?, crate::process::termination()?);
     let mut by_second = Vec::new();
     let rate = tokio::select! {
         rate = load.run() => rate,

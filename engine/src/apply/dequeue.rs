@@ -30,6 +30,7 @@ impl Step<'_, '_> {
             let (status, until) = self.hold(&picker, take.grip, &item.entry, token);
             let mut held = item.entry.with(status);
             held.deliveries = held.deliveries.saturating_add(is_new.into());
+            (held.first_taken, held.last_lease) = (held.first_taken.or(Some(self.now)), None);
             if let Status::Waiting { until } = item.entry.status {
                 held.not_before = Some(until);
             }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use keelq_api::{Code, Problem, limits};
+use keelq_api::{Code, Privilege, Problem, limits};
 use smallvec::{SmallVec, smallvec};
 
 use super::Step;
@@ -63,6 +63,11 @@ impl Step<'_, '_> {
     }
 
     fn store_parcel(&mut self, queue: &Queue, parcel: Parcel, unit: &mut Unit) -> Result<Stored> {
+        self.view.allow(Privilege::Enqueue, &queue.name)?;
+        parcel
+            .exception_queues
+            .iter()
+            .try_for_each(|target| self.view.allow_exception_queue(target, Some(queue.table)))?;
         check_open_for_enqueue(queue)?;
         let table = self.view.table(queue.table)?;
         let (mut stored, count) = (Stored::default(), parcel.drafts.len());
@@ -203,6 +208,8 @@ fn first_entry(message: &Message, table: &Table, lead: &Lead, correlation: Optio
         status: Status::Ready,
         attempts: 0,
         deliveries: 0,
+        first_taken: None,
+        last_lease: None,
         born: lead.enqueued,
         arrived: now,
         not_before: None,

@@ -48,6 +48,8 @@ impl Step<'_, '_> {
             place: Place::sorted(&to.table, rank, turn),
             attempts: attempts.unwrap_or(0),
             deliveries: attempts.map_or(0, |_| entry.deliveries),
+            first_taken: attempts.and(entry.first_taken),
+            last_lease: None,
             born: now,
             arrived: now,
             not_before: None,

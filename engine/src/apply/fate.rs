@@ -59,6 +59,12 @@ pub fn fate(entry: &Entry, event: Event, queue: &Queue, meta: &Meta) -> Fate {
             let until = settings.retention.map(|retention| now + retention);
             Fate::Stays { status: Status::Processed { until }, attempts: entry.attempts }
         }
+        Event::Released { .. } | Event::Failed { .. }
+            if !queue.is_exception && settings.max_deliveries.is_some_and(|most| entry.deliveries >= most) =>
+        {
+            let attempts = entry.attempts.saturating_add(matches!(event, Event::Failed { .. }).into());
+            Fate::Excepted { reason: Reason::MaxRetries, attempts }
+        }
         Event::Released { delay } => back(delay, entry.attempts),
         // From an exception queue there is nowhere further to go.
         Event::Failed { delay } if queue.is_exception => back(delay, entry.attempts),

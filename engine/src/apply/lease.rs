@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use keelq_api::{Code, Problem};
+use keelq_api::{Code, Privilege, Problem};
 
 use super::Step;
 use super::fate::Event;
+use crate::Outcome;
 use crate::command::{Receipt, Verdict};
 use crate::error::Result;
 use crate::keys::key;
 use crate::model::{Claim, Entry, Stage, Status, Token, Uid};
 use crate::view::Site;
-use crate::{Fault, Outcome};
 
 impl Step<'_, '_> {
     pub(super) fn settle_leases(&mut self, receipts: &[Receipt], verdict: &Verdict) -> Result<Outcome> {
@@ -42,6 +42,23 @@ impl Step<'_, '_> {
         Ok(Outcome::Settled(stale))
     }
 
+    pub(super) fn settle_late(&mut self, receipts: &[Receipt], verdict: &Verdict) -> Result<Outcome> {
+        for receipt in receipts {
+            let Some((site, entry)) =
+                self.view.site(receipt.lane)?.zip(self.view.entry_at(receipt.lane, &receipt.place)?)
+            else {
+                continue;
+            };
+            // Behind a gate, others may have gone on from it.
+            let is_free = matches!(entry.stage(), Stage::Ready | Stage::Waiting) && entry.gate.is_none();
+            if let Some(token) = entry.last_lease.filter(|&token| is_free && Receipt::under(&entry, token) == *receipt)
+            {
+                self.shift(&site, Some(&entry), entry.with(Status::Leased { token, until: self.now }));
+            }
+        }
+        self.settle_leases(receipts, verdict)
+    }
+
     /// Gives leased messages to a transaction, as if it had removed them itself.
     pub(super) fn hand_over(&mut self, receipts: &[Receipt], txn: Uid) -> Result<Outcome> {
         let mut txn = self.view.open_txn(txn)?;
@@ -57,10 +74,12 @@ impl Step<'_, '_> {
     }
 
     /// The entry that a receipt names, while that delivery lasts.
-    pub(super) fn leased(&mut self, receipt: &Receipt) -> Result<Option<(Arc<Site>, Entry)>, Fault> {
+    pub(super) fn leased(&mut self, receipt: &Receipt) -> Result<Option<(Arc<Site>, Entry)>> {
         let entry = self.view.entry(&key!(Entry, receipt.lane, Stage::Held, receipt.place))?;
         let entry = entry.filter(|entry| Receipt::of(entry).as_ref() == Some(receipt));
-        Ok(self.view.site(receipt.lane)?.zip(entry))
+        let found = self.view.site(receipt.lane)?.zip(entry);
+        found.iter().try_for_each(|(site, _)| self.view.allow(Privilege::Dequeue, &site.queue.name))?;
+        Ok(found)
     }
 }
 

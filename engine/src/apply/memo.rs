@@ -6,19 +6,20 @@
 //! Memos are filed by generation, and two generations are read. Every five minutes the older one is
 //! deleted as a range, so a memo costs one write and lives between five and ten minutes.
 
-use keelq_api::{Code, limits};
+use keelq_api::{Code, Privilege, limits};
 
 use super::Step;
-use crate::command::{CallKey, Op};
+use crate::command::{CallKey, Op, UserChange};
 use crate::error::Result;
 use crate::keys::{self, key};
 use crate::model::{Digest, LaneId, Token, Uids};
 use crate::outcome::{Holding, Item, Memo, Taken};
-use crate::{Fault, Outcome, codec};
+use crate::{Outcome, codec};
 
 impl Step<'_, '_> {
     /// Runs an op, unless it has been run under this key before.
     pub(super) fn call(&mut self, key: Option<CallKey>, op: Op) -> Result<Outcome> {
+        self.view.user()?;
         let Some(key) = key else { return self.run_anew(None, op) };
         if matches!(op, Op::Inquire) {
             return self.inquire(key);
@@ -27,10 +28,14 @@ impl Step<'_, '_> {
             (Some(Memo::Answered { outcome: Outcome::Swept(progress), .. }), Op::Sweep(sweep)) if !progress.done => {
                 self.sweep(&sweep, Some(progress))?
             }
+            // The first try's secret is not stored, so the repeat's is added beside it.
+            (Some(Memo::Answered { .. }), op @ Op::User { change: UserChange::AddCredential(_), .. }) => {
+                self.run(op)?
+            }
             (Some(Memo::Answered { outcome, .. }), _) => return Ok(outcome),
             (Some(Memo::Holding(holding)), Op::Abandon(_)) if holding.is_collected => return Ok(Outcome::Done),
             (_, op @ Op::Abandon(_)) => return self.run_anew(None, op),
-            (Some(Memo::Holding(holding)), _) => return Ok(self.collect(key, holding)?),
+            (Some(Memo::Holding(holding)), _) => return self.collect(key, holding),
             (_, Op::Conclude(outcome)) => return Ok(self.conclude(key, *outcome)),
             (Some(Memo::Ended(_)) | None, op) => return self.run_anew(Some(key), op),
         };
@@ -46,7 +51,7 @@ impl Step<'_, '_> {
         Ok(outcome)
     }
 
-    fn collect(&mut self, key: CallKey, holding: Holding) -> Result<Outcome, Fault> {
+    fn collect(&mut self, key: CallKey, holding: Holding) -> Result<Outcome> {
         let items = self.still_held(holding.lane, holding.token, &holding.ids)?;
         let taken = Taken { items, end_of_group: holding.end_of_group, last: holding.last.clone() };
         self.remember(key.key.0, &Memo::Holding(Holding { is_collected: true, ..holding }));
@@ -100,8 +105,9 @@ impl Step<'_, '_> {
         self.remember(key.0, &memo);
     }
 
-    fn still_held(&mut self, lane: LaneId, token: Token, ids: &Uids) -> Result<Vec<Item>, Fault> {
+    fn still_held(&mut self, lane: LaneId, token: Token, ids: &Uids) -> Result<Vec<Item>> {
         let Some(site) = self.view.site(lane)? else { return Ok(Vec::new()) };
+        self.view.allow(Privilege::Dequeue, &site.queue.name)?;
         let (mut items, mut seen) = (Vec::new(), std::collections::BTreeSet::new());
         for id in ids.iter().filter(|&id| seen.insert(id)) {
             for entry in self.view.entries_of(lane, id)? {

@@ -19,6 +19,7 @@ mod sweep;
 mod tables;
 mod timers;
 mod transaction;
+mod users;
 
 use std::collections::BTreeMap;
 use std::hash::Hasher;
@@ -30,7 +31,7 @@ use siphasher::sip::SipHasher24;
 use crate::command::{Batch, Change, Command, Op, Verdict};
 use crate::error::Result;
 use crate::keys::key;
-use crate::model::{GateId, LaneId, Seq, Span, TableId, Tally, Time, Uid, Usage};
+use crate::model::{GateId, LaneId, QueueId, Seq, Span, TableId, Tally, Time, Totals, Uid, Usage};
 use crate::outcome::Item;
 use crate::store::{Key, Store};
 use crate::view::View;
@@ -45,7 +46,7 @@ pub fn apply(store: &mut dyn Store, term: u64, batch: &Batch, effects: &mut Effe
     let mut view = View::open(store)?;
     let (mut replies, mut handed_out) = (Vec::with_capacity(batch.commands.len()), 0);
     for command in &batch.commands {
-        let Command { user, key, op } = codec::decode(command)?;
+        let Command { caller, key, op } = codec::decode(command)?;
         view.meta.now = batch.time.max(view.meta.now + Span(1));
         if view.meta.term != term || matches!(op, Op::Inaugurate) {
             timers::inaugurate(&mut view, term)?;
@@ -55,8 +56,9 @@ pub fn apply(store: &mut dyn Store, term: u64, batch: &Batch, effects: &mut Effe
             replies.push(Ok(Outcome::Again));
             continue;
         }
+        view.act_as(&caller)?;
         let before = view.meta;
-        match Step::new(&mut view, effects, batch.seed, user).call(key, op) {
+        match Step::new(&mut view, effects, batch.seed, caller.user).call(key, op) {
             Ok(Outcome::Refused(refusal)) => replies.push(Err(refusal.into())),
             Ok(outcome) => replies.push(Ok(outcome)),
             Err(Error::Fault(fault)) => return Err(fault),
@@ -89,13 +91,14 @@ struct Step<'s, 'a> {
     /// What `settle` has still to bring up to date.
     tallies: BTreeMap<LaneId, Tally>,
     usage: BTreeMap<TableId, Usage>,
+    totals: BTreeMap<QueueId, Totals>,
     gates: BTreeMap<(LaneId, GateId), Option<gates::Doom>>,
 }
 
 impl<'s, 'a> Step<'s, 'a> {
     fn new(view: &'s mut View<'a>, effects: &'s mut Effects, seed: [u8; 16], user: String) -> Self {
-        let (tallies, usage, gates) = Default::default();
-        Step { now: view.meta.now, view, effects, user, seed, writes: 0, tallies, usage, gates }
+        let (tallies, usage, totals, gates) = Default::default();
+        Step { now: view.meta.now, view, effects, user, seed, writes: 0, tallies, usage, totals, gates }
     }
 
     fn run(&mut self, op: Op) -> Result<Outcome> {
@@ -106,10 +109,11 @@ impl<'s, 'a> Step<'s, 'a> {
             Op::Change { change, txn: Some(txn), stage: true } => self.stage_change(txn, &change),
             Op::Change { change, txn: Some(txn), stage: false } => self.commit_with(txn, change),
             Op::Switch { queue, on, enqueue, dequeue } => self.switch(&queue, on, enqueue, dequeue),
-            Op::TimeManager { running } => Ok(self.switch_timers(running)),
+            Op::TimeManager { running } => self.switch_timers(running),
             Op::Enqueue { parcel, txn, immediate } => self.enqueue(parcel, txn, immediate),
             Op::Take(take) => self.dequeue(&take),
             Op::Settle { receipts, verdict } => self.settle_leases(&receipts, &verdict),
+            Op::SettleLate { receipts, verdict } => self.settle_late(&receipts, &verdict),
             Op::HandOver { receipts, txn } => self.hand_over(&receipts, txn),
             Op::PassOn { acks, parcels } => self.pass_on(&acks, parcels),
             Op::Begin { timeout } => Ok(self.begin(timeout)),
@@ -120,16 +124,20 @@ impl<'s, 'a> Step<'s, 'a> {
             Op::EndHolds => self.end_holds(),
             Op::Conclude(outcome) => Ok(*outcome),
             Op::Abandon(receipts) => self.settle_leases(&receipts, &Verdict::Release { delay: None, reason: None }),
-            Op::Upgrade(version) => Ok(self.upgrade(version)?),
+            Op::Upgrade(version) => self.upgrade(version),
+            Op::User { name, change } => self.change_user(&name, change),
+            Op::Secure(token) => self.provide_sys(Some(token)),
         }
     }
 
-    fn upgrade(&mut self, version: u32) -> Result<Outcome, Fault> {
+    fn upgrade(&mut self, version: u32) -> Result<Outcome> {
         self.view.meta.version = self.view.meta.version.max(version);
-        self.view.meta.check_version().map(|()| Outcome::Done)
+        self.view.meta.check_version()?;
+        self.provide_sys(None)
     }
 
     fn change(&mut self, change: Change) -> Result<Outcome> {
+        self.view.allow_change(&change)?;
         // A change reads counts, and may follow a commit or another change in the same command.
         self.settle()?;
         match change {

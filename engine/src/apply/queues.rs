@@ -1,6 +1,6 @@
 //! Creating, altering, starting, stopping and dropping queues.
 
-use keelq_api::{Code, Name, Problem};
+use keelq_api::{Code, Name, Privilege, Problem, limits};
 
 use super::Step;
 use super::tables::{agrees, table_exists};
@@ -8,7 +8,7 @@ use crate::Outcome;
 use crate::command::{Home, NewQueue};
 use crate::error::Result;
 use crate::keys::key;
-use crate::model::{Queue, QueueId, Setting, Settings, Stage, Table};
+use crate::model::{Queue, QueueId, Setting, Settings, Stage, Table, Totals};
 
 impl Step<'_, '_> {
     pub(super) fn create_queue(&mut self, new: &NewQueue) -> Result<Outcome> {
@@ -66,12 +66,15 @@ impl Step<'_, '_> {
             dequeue_enabled: false,
             subscribers: 0,
             edition: 0,
+            created: self.now,
+            altered: self.now,
             settings,
         };
         if is_exception || !table.multiple_consumers {
             queue.sole_lane = Some(self.open_lane(&queue, None));
         }
         self.put(key!(QueueName, name), &queue.id);
+        self.put(key!(Totals, queue.id), &Totals::default());
         self.put(key!(TableQueue, table.id, name), &queue.id);
         queue
     }
@@ -83,7 +86,15 @@ impl Step<'_, '_> {
 
     pub(super) fn alter_queue(&mut self, name: &Name, settings: &[Setting]) -> Result<Outcome> {
         let old = self.view.queue_named(name)?;
-        let queue = Queue { settings: old.settings.clone().with(settings), ..Queue::clone(&old) };
+        let is_alteration =
+            settings.iter().any(|it| !matches!(it, Setting::Tags(_) | Setting::Tag(..) | Setting::Note(..)));
+        let altered = if is_alteration { self.now } else { old.altered };
+        let queue = Queue { settings: old.settings.clone().with(settings), altered, ..Queue::clone(&old) };
+        if queue.settings.tags.len() > limits::TAGS {
+            return Err(Code::TooLarge
+                .because(format!("a queue has at most {} tags; remove one", limits::TAGS))
+                .into());
+        }
         self.check_exception_setting(&queue, settings)?;
         self.save_queue(&queue);
         if queue.settings.max_age != old.settings.max_age {
@@ -112,7 +123,7 @@ impl Step<'_, '_> {
     }
 
     pub(super) fn switch(&mut self, name: &Name, on: bool, enqueue: bool, dequeue: bool) -> Result<Outcome> {
-        let mut queue = Queue::clone(&*self.view.queue_named(name)?);
+        let mut queue = Queue::clone(&*self.view.queue_for(Privilege::Manage, name)?);
         if enqueue {
             queue.enqueue_enabled = on && !queue.is_exception;
         }
@@ -160,7 +171,12 @@ impl Step<'_, '_> {
         for (key, _) in self.view.scan(&key!(Subscription, queue.id), &[], usize::MAX)? {
             self.delete(key);
         }
-        for key in [key!(Queue, queue.id), key!(QueueName, queue.name), key!(TableQueue, queue.table, queue.name)] {
+        for key in [
+            key!(Queue, queue.id),
+            key!(Totals, queue.id),
+            key!(QueueName, queue.name),
+            key!(TableQueue, queue.table, queue.name),
+        ] {
             self.delete(key);
         }
         self.view.forget_catalog();

@@ -6,7 +6,7 @@ use super::Step;
 use super::fate::{self, Event, Fate};
 use super::gates::Doom;
 use crate::keys::{self, key};
-use crate::model::{Entry, Lane, Seq, Stage, TableId, Usage};
+use crate::model::{Entry, Lane, Seq, Stage, Status, TableId, Totals, Usage};
 use crate::view::Site;
 use crate::{Fault, codec};
 
@@ -14,9 +14,14 @@ impl Step<'_, '_> {
     /// Lets an event happen to an entry. `detail` goes with it if it becomes an exception.
     pub(super) fn befall(&mut self, entry: &Entry, event: Event, detail: Option<&str>) -> Result<(), Fault> {
         let Some(site) = self.view.site(entry.lane)? else { return self.retire(entry) };
+        let totals = self.totals.entry(site.queue.id).or_default();
+        totals.consumed += u64::from(matches!(event, Event::Consumed));
+        totals.failed += u64::from(matches!(event, Event::Failed { .. } | Event::Rejected));
         let doom = match fate::fate(entry, event, &site.queue, &self.view.meta) {
             Fate::Stays { status, attempts } => {
-                self.shift(&site, Some(entry), Entry { attempts, ..entry.with(status) });
+                let last_lease =
+                    if let Status::Leased { token, .. } = entry.status { Some(token) } else { entry.last_lease };
+                self.shift(&site, Some(entry), Entry { attempts, last_lease, ..entry.with(status) });
                 return Ok(());
             }
             Fate::Gone => return self.retire(entry),
@@ -38,6 +43,10 @@ impl Step<'_, '_> {
     /// Replaces `old`, if there is one, with `new`, which is in `site`, and returns that as it is stored.
     pub(super) fn shift(&mut self, site: &Site, old: Option<&Entry>, mut new: Entry) -> Entry {
         old.into_iter().for_each(|old| self.unfile(old));
+        if new.stage() != Stage::Staged && old.is_none_or(|old| old.stage() == Stage::Staged || old.place != new.place)
+        {
+            self.totals.entry(site.queue.id).or_default().enqueued += 1;
+        }
         new.due = fate::due(&new, &site.queue);
         self.insert(keys::entry(&new), codec::encode(&new));
         keys::derived(&new, |key, holds| self.insert(key, holds.value(&new)));
@@ -101,6 +110,17 @@ impl Step<'_, '_> {
         self.settle_gates()?;
         for (lane, change) in mem::take(&mut self.tallies) {
             self.settle_lane(lane, change)?;
+        }
+        for (queue, Totals { enqueued, consumed, failed }) in mem::take(&mut self.totals) {
+            if enqueued + consumed + failed > 0 && self.view.queue(queue)?.is_some() {
+                let old: Totals = self.view.row(&key!(Totals, queue))?.unwrap_or_default();
+                let new = Totals {
+                    enqueued: old.enqueued + enqueued,
+                    consumed: old.consumed + consumed,
+                    failed: old.failed + failed,
+                };
+                self.put(key!(Totals, queue), &new);
+            }
         }
         for (table, change) in mem::take(&mut self.usage) {
             // A dropped table's messages outlive it for as long as they take to delete.

@@ -1,5 +1,7 @@
 //! Purge and redrive, a slice at a time. The entries were chosen before the log.
 
+use keelq_api::Privilege;
+
 use super::Step;
 use crate::command::Sweep;
 use crate::error::Result;
@@ -14,9 +16,10 @@ impl Step<'_, '_> {
         let mut progress = so_far.unwrap_or(Progress { horizon, count: 0, done: false });
         for (mark, was_processed) in &sweep.marks {
             let Some(site) = self.view.site(mark.lane)? else { continue };
+            self.view.allow(Privilege::Manage, &site.queue.name)?;
             let Some(entry) = self.view.entry_at(mark.lane, &mark.place)? else { continue };
             let is_unchanged = entry.attempts == mark.attempts && (entry.stage() == Stage::Processed) == *was_processed;
-            if !is_unchanged || matches!(entry.stage(), Stage::Staged | Stage::Held) {
+            if !is_unchanged || entry.txn().is_some() || (entry.stage() == Stage::Held && !sweep.leased) {
                 continue;
             }
             if sweep.redrive {

@@ -29,11 +29,12 @@ pub fn inaugurate(view: &mut View, term: u64) -> Result<(), Fault> {
 }
 
 impl Step<'_, '_> {
-    pub(super) fn switch_timers(&mut self, running: bool) -> Outcome {
+    pub(super) fn switch_timers(&mut self, running: bool) -> Result<Outcome> {
+        self.view.allow_administrator()?;
         self.writes += 1;
         self.view.meta.timers_stopped = !running;
         self.effects.falls_due(self.now);
-        Outcome::TimeManager { running }
+        Ok(Outcome::TimeManager { running })
     }
 
     pub(super) fn tick(&mut self) -> Result<Outcome> {

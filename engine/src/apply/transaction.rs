@@ -1,7 +1,7 @@
 //! Transactions. They are replicated state, so they carry on under the next leader.
 
 use bytes::Bytes;
-use keelq_api::{Code, TransactionState, limits};
+use keelq_api::{Code, Privilege, TransactionState, limits};
 
 use super::Step;
 use super::fate::{self, Event};
@@ -68,6 +68,7 @@ impl Step<'_, '_> {
 
     pub(super) fn stage_change(&mut self, id: Uid, change: &Change) -> Result<Outcome> {
         let mut txn = self.view.open_txn(id)?;
+        self.view.allow_change(change)?;
         self.put(key!(Change, id, txn.changes), change);
         txn.changes += 1;
         self.renew(&mut txn)?;
@@ -83,6 +84,7 @@ impl Step<'_, '_> {
     pub(super) fn commit(&mut self, id: Uid) -> Result<Outcome> {
         let state = TransactionState::Committed;
         if let Some(txn) = self.open_unless(id, state)? {
+            self.view.allow_owner(&txn)?;
             let changes: Vec<Change> = self.view.rows(&key!(Change, id), &[], usize::MAX)?;
             for entry in self.end(&txn, state)? {
                 self.commit_entry(&entry)?;
@@ -94,12 +96,14 @@ impl Step<'_, '_> {
         Ok(Outcome::Ended { txn: id, state })
     }
 
-    fn commit_entry(&mut self, entry: &Entry) -> Result<(), Fault> {
+    fn commit_entry(&mut self, entry: &Entry) -> Result<()> {
+        let Some(site) = self.view.site(entry.lane)? else { return Ok(self.retire(entry)?) };
         if entry.claim().is_some_and(|claim| claim.removes) {
-            return self.befall(entry, Event::Consumed, None);
+            self.view.allow(Privilege::Dequeue, &site.queue.name)?;
+            return Ok(self.befall(entry, Event::Consumed, None)?);
         }
-        let Status::Staged { ready_at, .. } = entry.status else { return self.befall(entry, LOCK_ENDS, None) };
-        let Some(site) = self.view.site(entry.lane)? else { return self.retire(entry) };
+        let Status::Staged { ready_at, .. } = entry.status else { return Ok(self.befall(entry, LOCK_ENDS, None)?) };
+        self.view.allow(Privilege::Enqueue, &site.queue.name)?;
         let mut shown = Entry { arrived: self.now, ..entry.with(fate::offered(entry, ready_at, self.now)) };
         if let Some(place) = entry.place.committed(&site.table, self.now) {
             (shown.place, shown.moved) = (place, true);
@@ -111,7 +115,12 @@ impl Step<'_, '_> {
     pub(super) fn rollback(&mut self, id: Uid) -> Result<Outcome> {
         let state = TransactionState::RolledBack;
         if let Some(txn) = self.open_unless(id, state)? {
-            self.undo(&txn, state, Some("the transaction was rolled back"))?;
+            if !self.view.is_administrator() {
+                self.view.allow_owner(&txn)?;
+            }
+            // What an administrator takes away is not the messages' fault.
+            let failure = self.view.owns(&txn).then_some("the transaction was rolled back");
+            self.undo(&txn, state, failure)?;
         }
         Ok(Outcome::Ended { txn: id, state })
     }

@@ -6,7 +6,7 @@ use std::ops::{Index, IndexMut};
 use keelq_api::{Consumer, Name, PayloadType, SortField, limits};
 use serde::{Deserialize, Serialize};
 
-use super::{Digest, LaneId, QueueId, Span, Stage, TableId};
+use super::{Digest, LaneId, QueueId, Span, Stage, TableId, Time};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Table {
@@ -102,6 +102,9 @@ pub struct Queue {
     pub subscribers: u32,
     /// Rises when the subscribers change, so that apply can tell that an enqueue was routed too early.
     pub edition: u64,
+    pub created: Time,
+    /// When a setting last changed, tags and notes aside.
+    pub altered: Time,
     pub settings: Settings,
 }
 
@@ -110,6 +113,7 @@ pub struct Queue {
 pub struct Settings {
     /// `None` is for ever, here and in `retention`.
     pub max_retries: Option<u32>,
+    pub max_deliveries: Option<u32>,
     pub retry_delay: Span,
     pub retry_backoff: f64,
     pub max_retry_delay: Span,
@@ -121,6 +125,8 @@ pub struct Settings {
     pub delay: Span,
     pub lease: Span,
     pub comment: Option<String>,
+    /// What a front door keeps about the queue. They mean nothing here.
+    pub notes: BTreeMap<String, String>,
 }
 
 /// One field of a request about a queue.
@@ -138,6 +144,9 @@ pub enum Setting {
     Delay(Span),
     Lease(Span),
     Comment(Option<String>),
+    MaxDeliveries(Option<u32>),
+    Tag(String, Option<String>),
+    Note(String, Option<String>),
 }
 
 impl Default for Settings {
@@ -145,6 +154,8 @@ impl Default for Settings {
     fn default() -> Self {
         Settings {
             max_retries: Some(0),
+            max_deliveries: None,
+            notes: BTreeMap::new(),
             retry_delay: Span(0),
             retry_backoff: 1.0,
             max_retry_delay: Span::seconds(3_600),
@@ -180,11 +191,21 @@ impl Settings {
                 Setting::ExceptionQueue(value) => self.exception_queue = value,
                 Setting::Delay(value) => self.delay = value,
                 Setting::Lease(value) => self.lease = value,
+                Setting::MaxDeliveries(value) => self.max_deliveries = value,
+                Setting::Tag(name, value) => set(&mut self.tags, name, value),
+                Setting::Note(name, value) => set(&mut self.notes, name, value),
                 Setting::Comment(value) => self.comment = value,
             }
         }
         self
     }
+}
+
+fn set(map: &mut BTreeMap<String, String>, name: String, value: Option<String>) {
+    match value {
+        Some(value) => map.insert(name, value),
+        None => map.remove(&name),
+    };
 }
 
 /// A queue and a consumer. A mere recipient's lane exists only while it has entries.
@@ -216,6 +237,14 @@ pub struct Agent {
     pub name: Consumer,
     pub address: Option<String>,
     pub protocol: Option<i64>,
+}
+
+/// What has happened to a queue's entries, or a change in that.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Totals {
+    pub enqueued: u64,
+    pub consumed: u64,
+    pub failed: u64,
 }
 
 /// Entries by stage, or a change in them.

@@ -16,6 +16,9 @@ pub struct Entry {
     pub status: Status,
     pub attempts: u32,
     pub deliveries: u32,
+    pub first_taken: Option<Time>,
+    /// The lease that it was last given back from, until it is taken again.
+    pub last_lease: Option<Token>,
     /// When it was enqueued or moved here. `max_age` counts from this.
     pub born: Time,
     /// When others could first see it here. A purge or redrive that began earlier leaves it alone.

@@ -18,6 +18,7 @@ pub struct Meta {
     /// No lease or transaction lapses before this, and none due by then spends an attempt.
     pub grace_until: Time,
     pub timers_stopped: bool,
+    pub requires_auth: bool,
     /// The generation that new memos go to. The one before it is still read.
     pub generation: u64,
     pub generation_used: bool,

@@ -8,6 +8,7 @@ mod meta;
 mod place;
 mod time;
 mod transaction;
+mod user;
 
 pub use catalog::*;
 pub use entry::*;
@@ -17,3 +18,4 @@ pub use meta::*;
 pub use place::*;
 pub use time::*;
 pub use transaction::*;
+pub use user::*;

@@ -156,6 +156,9 @@ fn queue_settings(options: &api::QueueOptions) -> Result<Vec<Setting>, Problem> 
     if options.retry_backoff.is_some_and(|factor| !(factor >= 1.0 && factor.is_finite())) {
         return Err(invalid("retry_backoff", "it multiplies the delay, so it must be 1 or more"));
     }
+    if options.max_deliveries == Some(Some(0)) {
+        return Err(invalid("max_deliveries", "it must be 1 or more, or null"));
+    }
     for (name, value) in options.tags.iter().flatten() {
         fields::label("tags", Some(name))?;
         fields::text("tags", Some(value), limits::TEXT_CHARS)?;
@@ -168,6 +171,7 @@ fn queue_settings(options: &api::QueueOptions) -> Result<Vec<Setting>, Problem> 
     let exception_queue = options.exception_queue.as_ref().map(|name| fields::name("exception_queue", name.as_deref()));
     let settings = [
         max_retries.map(Setting::MaxRetries),
+        options.max_deliveries.map(Setting::MaxDeliveries),
         options.retry_delay.map(Span::from).map(Setting::RetryDelay),
         options.retry_backoff.map(Setting::RetryBackoff),
         options.max_retry_delay.map(Span::from).map(Setting::MaxRetryDelay),

@@ -1,13 +1,15 @@
 //! The dictionary: tables, queues, subscribers, transactions, and a table's view of its messages.
 
-use keelq_api::{self as api, Code, Name, Uuid, limits};
+use std::sync::Arc;
+
+use keelq_api::{self as api, Code, Name, Privilege, Uuid, limits};
 use serde::de::DeserializeOwned;
 
 use super::walk::{Criteria, Position};
 use super::{Reader, cursor, fields};
 use crate::error::Result;
 use crate::keys::key;
-use crate::model::{Digest, QueueId, Stage, Subscription, TableId, Txn};
+use crate::model::{Digest, QueueId, Stage, Subscription, Table, TableId, Txn};
 use crate::outcome::TxnSummary;
 use crate::pick::check_multi_consumer;
 use crate::view::View;
@@ -18,7 +20,7 @@ impl Reader<'_> {
     pub fn table(&self, name: &str) -> Result<api::Table> {
         let name = name.parse()?;
         self.read(|view| {
-            let table = view.table_named(&name)?;
+            let table = visible_table(view, &name)?;
             Ok(render::table(view.table_summary(&table)?)?)
         })
     }
@@ -28,7 +30,9 @@ impl Reader<'_> {
         let (tables, cursor) =
             self.page('t', &key!(TableName), request.limit, &request.cursor, |view, id: TableId| {
                 let table = view.table(id)?;
-                owned_by(&table.owner, &request.owner).then(|| render::table(view.table_summary(&table)?)).transpose()
+                (owned_by(&table.owner, &request.owner) && view.may_see_table(&table)?)
+                    .then(|| render::table(view.table_summary(&table)?))
+                    .transpose()
             })?;
         Ok(api::Tables { tables, cursor })
     }
@@ -37,7 +41,7 @@ impl Reader<'_> {
     pub fn queue(&self, name: &str) -> Result<api::Queue> {
         let name = name.parse()?;
         self.read(|view| {
-            let queue = view.queue_named(&name)?;
+            let queue = view.queue_for(None, &name)?;
             Ok(render::queue(view.queue_summary(&queue)?))
         })
     }
@@ -45,12 +49,14 @@ impl Reader<'_> {
     /// `GET /v1/queues`.
     pub fn queues(&self, request: &api::ListQueues) -> Result<api::Queues> {
         let prefix = match fields::name::<Name>("table", request.table.as_deref())? {
-            Some(table) => key!(TableQueue, self.read(|view| view.table_named(&table))?.id),
+            Some(table) => key!(TableQueue, self.read(|view| visible_table(view, &table))?.id),
             None => key!(QueueName),
         };
         let (queues, cursor) = self.page('q', &prefix, request.limit, &request.cursor, |view, id: QueueId| {
             let queue = view.sure_queue(id)?;
-            owned_by(&queue.owner, &request.owner).then(|| view.queue_summary(&queue).map(render::queue)).transpose()
+            (owned_by(&queue.owner, &request.owner) && view.may(None, &queue.name))
+                .then(|| view.queue_summary(&queue).map(render::queue))
+                .transpose()
         })?;
         Ok(api::Queues { queues, cursor })
     }
@@ -59,7 +65,7 @@ impl Reader<'_> {
     pub fn check_drained(&self, name: &str, stop: api::Stop) -> Result<()> {
         let name = name.parse()?;
         let tally = self.read(|view| {
-            let queue = view.queue_named(&name)?;
+            let queue = view.queue_for(None, &name)?;
             Ok::<_, Error>(view.queue_tally(queue.id)?)
         })?;
         let staged = if stop.enqueue == Some(false) { 0 } else { tally[Stage::Staged] };
@@ -75,7 +81,7 @@ impl Reader<'_> {
     /// `GET /v1/queues/{queue}/subscribers`.
     pub fn subscribers(&self, queue: &str, request: &api::Paging) -> Result<api::Subscribers> {
         let name = queue.parse()?;
-        let queue = self.read(|view| view.queue_named(&name))?;
+        let queue = self.read(|view| view.queue_for(None, &name))?;
         check_multi_consumer(&queue)?;
         let show =
             |view: &mut View, row: Subscription| Ok(Some(render::subscriber(row.terms, view.lane_tally(row.lane)?)));
@@ -86,15 +92,18 @@ impl Reader<'_> {
 
     /// `GET /v1/transactions/{txn}`.
     pub fn transaction(&self, txn: Uuid) -> Result<api::Transaction> {
-        Ok(match self.read(|view| view.txn(txn.into()))? {
-            Ok(open) => render::open(TxnSummary::from(&open)),
-            Err(state) => render::ended(txn, state),
+        self.read(|view| match view.txn(txn.into())? {
+            Ok(open) if view.is_administrator() => Ok(render::open(TxnSummary::from(&open))),
+            Ok(open) => Ok(view.allow_owner(&open).map(|()| render::open(TxnSummary::from(&open)))?),
+            Err(state) => Ok(render::ended(txn, state)),
         })
     }
 
     /// `GET /v1/transactions`.
     pub fn transactions(&self, request: &api::Paging) -> Result<api::Transactions> {
-        let show = |_: &mut View, txn: Txn| Ok(Some(render::open(TxnSummary::from(&txn))));
+        let show = |view: &mut View, txn: Txn| {
+            Ok((view.owns(&txn) || view.is_administrator()).then(|| render::open(TxnSummary::from(&txn))))
+        };
         let (transactions, cursor) = self.page('x', &key!(Txn), request.limit, &request.cursor, show)?;
         Ok(api::Transactions { transactions, cursor })
     }
@@ -138,24 +147,31 @@ impl Reader<'_> {
     fn queues_to_view(&self, table: &Name, only: Option<&str>, first: &str) -> Result<Vec<(String, QueueId)>> {
         let only: Option<Name> = fields::name("queue", only)?;
         self.read(|view| {
-            let id = view.table_named(table)?.id;
+            let id = visible_table(view, table)?.id;
             if let Some(name) = only {
-                let queue = view.queue_named(&name)?;
+                let queue = view.queue_for(Privilege::Dequeue, &name)?;
                 if queue.table != id {
                     let detail = format!("queue \"{name}\" is not in table \"{table}\"; see: keelq queue show {name}");
                     return Err(Code::QueueNotFound.because(detail).into());
                 }
                 return Ok(vec![(name.folded(), queue.id)]);
             }
-            let prefix = key!(TableQueue, id);
-            let rows = view.scan(&prefix, first.as_bytes(), usize::MAX)?;
-            let name = |key: &[u8]| String::from_utf8_lossy(&key[prefix.len()..]).into_owned();
-            rows.iter().map(|(key, id)| Ok((name(key), codec::decode(id)?))).collect()
+            let mut queues = view.queues_in(id)?;
+            queues.retain(|queue| view.may(Some(Privilege::Dequeue), &queue.name));
+            if queues.is_empty() {
+                let detail = format!("the caller may dequeue from no queue of table \"{table}\"; ask for a grant");
+                return Err(Code::Forbidden.because(detail).into());
+            }
+            Ok(queues
+                .iter()
+                .map(|queue| (queue.name.folded(), queue.id))
+                .filter(|(name, _)| **name >= *first)
+                .collect())
         })
     }
 
     /// A page of the rows under a prefix, as `show` shows them. A row that it shows as `None` is left out.
-    fn page<R: DeserializeOwned, T>(
+    pub(super) fn page<R: DeserializeOwned, T>(
         &self,
         kind: char,
         prefix: &[u8],
@@ -185,6 +201,14 @@ impl Reader<'_> {
             }
         }
     }
+}
+
+/// To one who may not see it, a table that exists and one that does not are refused alike.
+fn visible_table(view: &mut View, name: &Name) -> Result<Arc<Table>> {
+    if !view.find_table(name)?.map_or(Ok(false), |table| view.may_see_table(&table))? {
+        view.allow(None, name)?;
+    }
+    view.table_named(name)
 }
 
 fn owned_by(owner: &str, wanted: &Option<String>) -> bool {

@@ -1,10 +1,10 @@
 //! Prepares enqueues: checks each message against its table, and decides who gets it.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use jsonschema::Validator;
-use keelq_api::{self as api, Code, Deviation, HeaderValue, Problem, Visibility, limits};
+use keelq_api::{self as api, Code, Deviation, HeaderValue, Name, Privilege, Problem, Visibility, limits};
 
 use super::fields::{self, invalid, refuse_given};
 use super::{Reader, leases, payload};
@@ -24,6 +24,7 @@ struct Destination {
     schema: Option<Arc<Validator>>,
     subscribers: Vec<(LaneId, Option<Arc<Condition>>)>,
     now: Time,
+    header_bytes: usize,
 }
 
 impl Reader<'_> {
@@ -70,13 +71,21 @@ impl Reader<'_> {
             }
             drafts.push(draft);
         }
-        Ok(Parcel { queue: destination.queue.id, edition: destination.queue.edition, independent: false, drafts })
+        let named = BTreeSet::from_iter(messages.iter().filter_map(|message| message.exception_queue.as_ref()));
+        let exception_queues = named.into_iter().map(|name| name.parse()).collect::<Result<Vec<Name>, _>>()?;
+        Ok(Parcel {
+            queue: destination.queue.id,
+            edition: destination.queue.edition,
+            independent: false,
+            exception_queues,
+            drafts,
+        })
     }
 
     fn destination(&self, queue: &str) -> Result<Destination> {
         let name = queue.parse()?;
         let (queue, table, subscriptions, now) = self.read(|view| {
-            let queue = view.queue_named(&name)?;
+            let queue = view.queue_for(Privilege::Enqueue, &name)?;
             check_open_for_enqueue(&queue)?;
             let count = queue.subscribers as usize;
             let subscriptions: Vec<Subscription> = view.rows(&key!(Subscription, queue.id), &[], count)?;
@@ -92,14 +101,15 @@ impl Reader<'_> {
         for Subscription { lane, terms } in subscriptions {
             subscribers.push((lane, terms.rule.map(|rule| compiled.rule(&rule)).transpose()?));
         }
-        Ok(Destination { queue, table, schema, subscribers, now })
+        Ok(Destination { queue, table, schema, subscribers, now, header_bytes: self.header_bytes })
     }
 }
 
 impl Destination {
     fn draft(&self, message: &api::Message) -> Result<Draft, Problem> {
         let payload = payload::check(message, &self.table, self.schema.as_deref())?;
-        let content = Content { properties: properties(message, payload.is_json)?, payload: payload.bytes };
+        let content =
+            Content { properties: properties(message, payload.is_json, self.header_bytes)?, payload: payload.bytes };
         let priority = message.priority.unwrap_or(1);
         Ok(Draft {
             jump: self.jump(message)?,
@@ -152,7 +162,7 @@ impl Destination {
     }
 }
 
-fn properties(message: &api::Message, is_json: bool) -> Result<Properties, Problem> {
+fn properties(message: &api::Message, is_json: bool, header_bytes: usize) -> Result<Properties, Problem> {
     let (mut recipients, mut seen) = (Vec::new(), HashSet::new());
     for api::Recipient(agent) in &message.recipients {
         let name: api::Consumer = agent.name.parse().map_err(|problem: Problem| problem.at("recipients"))?;
@@ -166,14 +176,14 @@ fn properties(message: &api::Message, is_json: bool) -> Result<Properties, Probl
         correlation: fields::text("correlation", message.correlation.as_deref(), limits::NAME_CHARS)?,
         recipients,
         exception_queue: fields::name("exception_queue", message.exception_queue.as_deref())?,
-        headers: headers(message)?,
+        headers: headers(message, header_bytes)?,
         content_type: fields::text("content_type", message.content_type.as_deref(), limits::TEXT_CHARS)?,
         reply_to: fields::text("reply_to", message.reply_to.as_deref(), limits::TEXT_CHARS)?,
         ordering_key: fields::label("ordering_key", message.ordering_key.as_deref())?,
     })
 }
 
-fn headers(message: &api::Message) -> Result<Vec<(String, Header)>, Problem> {
+fn headers(message: &api::Message, limit: usize) -> Result<Vec<(String, Header)>, Problem> {
     let (mut headers, mut bytes) = (Vec::new(), 0);
     for (name, value) in &message.headers {
         let (header, size) = match value {
@@ -187,8 +197,8 @@ fn headers(message: &api::Message) -> Result<Vec<(String, Header)>, Problem> {
         bytes += name.len() + size;
         headers.push((name.clone(), header));
     }
-    if bytes > limits::HEADER_BYTES {
-        let detail = format!("{bytes} bytes are over the limit of {}; move some to the payload", limits::HEADER_BYTES);
+    if bytes > limit {
+        let detail = format!("{bytes} bytes are over the limit of {limit}; move some to the payload");
         return Err(Code::TooLarge.because(detail).at("headers"));
     }
     Ok(headers)

@@ -12,7 +12,13 @@ const DEFAULT_TIMEOUT: Span = Span::seconds(60);
 /// `POST /v1/ack`.
 pub fn ack(ack: &api::Ack) -> Result<Op, Problem> {
     let receipts = receipts("receipts", &ack.receipts)?;
+    let is_late = ack.late == Some(true);
+    refuse_given(
+        [("late", is_late && ack.txn.is_some())],
+        "only a lease that still holds can be handed to a transaction",
+    )?;
     Ok(match ack.txn {
+        None if is_late => Op::SettleLate { receipts, verdict: Verdict::Ack },
         Some(txn) => Op::HandOver { receipts, txn: txn.into() },
         None => Op::Settle { receipts, verdict: Verdict::Ack },
     })
@@ -42,7 +48,8 @@ pub fn nack(nack: &api::Nack) -> Result<Op, Problem> {
 /// `POST /v1/extend`.
 pub fn extend(extend: &api::Extend) -> Result<Op, Problem> {
     let verdict = Verdict::Extend(fields::positive("lease", extend.lease)?);
-    Ok(Op::Settle { receipts: receipts("receipts", &extend.receipts)?, verdict })
+    let receipts = receipts("receipts", &extend.receipts)?;
+    Ok(if extend.late == Some(true) { Op::SettleLate { receipts, verdict } } else { Op::Settle { receipts, verdict } })
 }
 
 /// Gives back what a dequeue leased, if it leased anything, for a caller that has gone away.

@@ -5,6 +5,7 @@
 //! first waits until that includes all that was confirmed.
 
 mod browse;
+mod cards;
 mod changes;
 mod cursor;
 mod dictionary;
@@ -15,12 +16,14 @@ mod listen;
 mod payload;
 mod schema_cost;
 mod search;
+mod users;
 mod walk;
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+pub use cards::{Amendment, Card, sequence_of};
 pub use changes::{
     alter_queue, alter_table, create_queue, create_table, drop_queue, drop_table, start, stop, subscribe, unsubscribe,
 };
@@ -28,13 +31,14 @@ pub use leases::{
     abandon, ack, ack_on_the_way, begin, commit, conclude, extend, nack, prolong, rollback, time_manager,
 };
 pub use search::{Found, Look, Search, Watch};
+pub use users::{add_access_key, add_token, drop_credential, drop_user, grant, put_user, revoke, secure};
 pub use walk::Sweeper;
 
 use crate::error::Result;
 use crate::keys::Clock;
 use crate::store::Store;
 use crate::view::View;
-use crate::{CallKey, Fault, Time};
+use crate::{CallKey, Caller, Fault, Time};
 
 /// A store that queries share with apply.
 pub struct Shared {
@@ -47,6 +51,8 @@ pub struct Shared {
 pub struct Reader<'a> {
     shared: &'a Shared,
     now: Time,
+    caller: Option<&'a Caller>,
+    header_bytes: usize,
 }
 
 impl Shared {
@@ -57,16 +63,27 @@ impl Shared {
 
     /// A reader for which it is `now`, or the time of the last command if that is later.
     pub fn at(&self, now: Time) -> Reader<'_> {
-        Reader { shared: self, now }
+        Reader { shared: self, now, caller: None, header_bytes: keelq_api::limits::HEADER_BYTES }
     }
 }
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
+    /// A reader that sees, and prepares, only what a caller may.
+    pub fn for_caller(self, caller: &'a Caller) -> Self {
+        Reader { caller: Some(caller), ..self }
+    }
+
+    /// A reader for a front door whose protocol has another limit on a message's headers.
+    pub fn with_header_bytes(self, header_bytes: usize) -> Self {
+        Reader { header_bytes, ..self }
+    }
+
     /// Runs one slice under the lock.
     fn read<T, E: From<Fault>>(&self, slice: impl FnOnce(&mut View) -> Result<T, E>) -> Result<T, E> {
         let mut store = self.shared.store.lock();
         let mut view = View::open(&mut *store)?;
         view.meta.now = view.meta.now.max(self.now);
+        self.caller.iter().try_for_each(|caller| view.act_as(caller))?;
         slice(&mut view)
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use keelq_api::{self as api, Code, Consumer, Name, Problem, State};
+use keelq_api::{self as api, Code, Consumer, Name, Privilege, Problem, State};
 use serde::{Deserialize, Serialize};
 
 use super::{Reader, fields};
@@ -89,10 +89,11 @@ impl Reader<'_> {
 }
 
 impl Criteria {
-    fn slice(&self, view: &mut View, queue: QueueId, at: &mut Position) -> Result<Option<Vec<Item>>, Fault> {
+    fn slice(&self, view: &mut View, queue: QueueId, at: &mut Position) -> Result<Option<Vec<Item>>> {
         let prefix = key!(LaneName, queue);
         let Some((key, lane)) = view.scan(&prefix, at.consumer.as_bytes(), 1)?.pop() else { return Ok(None) };
         let site = view.sure_site(codec::decode::<LaneId>(&lane)?)?;
+        view.allow(Privilege::Dequeue, &site.queue.name)?;
         let consumer = String::from_utf8_lossy(&key[prefix.len()..]).into_owned();
         if consumer != at.consumer {
             *at = Position { consumer, ..Position::default() };
@@ -152,6 +153,7 @@ fn by_ids(view: &mut View, site: &Site, ids: &[Uid], at: &mut Position) -> Resul
 pub struct Sweeper {
     name: Name,
     redrive: bool,
+    leased: bool,
     criteria: Criteria,
     queue: Option<QueueId>,
     horizon: Option<Time>,
@@ -161,7 +163,9 @@ pub struct Sweeper {
 impl Sweeper {
     /// `POST /v1/queues/{queue}/purge`, or `/redrive`.
     pub fn new(queue: &str, redrive: bool, selection: &api::Selection) -> Result<Self, Problem> {
-        let api::Selection { all, state, consumer, condition, msgids } = selection;
+        let api::Selection { all, state, consumer, condition, msgids, leased } = selection;
+        let leased = *leased == Some(true);
+        fields::refuse_given([("leased", leased && redrive)], "only a purge takes it")?;
         if *all != Some(true) && state.is_none() && consumer.is_none() && condition.is_none() && msgids.is_none() {
             let detail = "choose messages by state, consumer, condition or msgids, or say \"all\": true";
             return Err(Code::InvalidArgument.because(detail));
@@ -174,7 +178,15 @@ impl Sweeper {
             correlation: None,
             condition: fields::condition("condition", condition.as_deref())?,
         };
-        Ok(Sweeper { name: queue.parse()?, redrive, criteria, queue: None, horizon: None, at: Position::default() })
+        Ok(Sweeper {
+            name: queue.parse()?,
+            redrive,
+            leased,
+            criteria,
+            queue: None,
+            horizon: None,
+            at: Position::default(),
+        })
     }
 
     /// The next op. The first only fixes the moment from which later messages are left alone.
@@ -192,7 +204,7 @@ impl Sweeper {
                 }
             }
         }
-        Ok(Op::Sweep(Sweep { redrive: self.redrive, horizon: self.horizon, marks, last }))
+        Ok(Op::Sweep(Sweep { redrive: self.redrive, leased: self.leased, horizon: self.horizon, marks, last }))
     }
 
     /// Takes the outcome of an op, and gives the reply if that was the last.
@@ -203,7 +215,7 @@ impl Sweeper {
     }
 
     fn check(&self, view: &mut View) -> Result<QueueId, Error> {
-        let queue = view.queue_named(&self.name)?;
+        let queue = view.queue_for(Privilege::Manage, &self.name)?;
         if self.criteria.consumer.is_some() && !queue.is_exception {
             check_multi_consumer(&queue)?;
         }
@@ -211,7 +223,7 @@ impl Sweeper {
     }
 
     fn applies_to(&self, entry: &Entry) -> bool {
-        entry.stage() != Stage::Held
+        (self.leased || entry.stage() != Stage::Held)
             && (!self.redrive || entry.exception.is_some() || entry.stage() == Stage::Processed)
     }
 }

@@ -2,7 +2,7 @@
 
 use keelq_api::{self as api, ChangeOptions, Problem, decode};
 use keelq_engine::query::{self, Reader, Search, Sweeper};
-use keelq_engine::{CallKey, Command, Error, Op, Outcome, Place, Reply, render};
+use keelq_engine::{CallKey, Caller, Command, Error, Op, Outcome, Place, Reply, render};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -52,6 +52,8 @@ impl Call {
             "subscribers" => json(reader.subscribers(name, &self.body()?)?),
             "transaction" => json(reader.transaction(self.txn())?),
             "transactions" => json(reader.transactions(&self.body()?)?),
+            "user" => json(reader.user(name)?),
+            "users" => json(reader.users(&self.body()?)?),
             "time-manager" => json(reader.time_manager()?),
             "drained" => json(reader.check_drained(name, self.body()?).map(|()| api::Empty {})?),
             "listen" => {
@@ -87,6 +89,11 @@ impl Call {
             "rollback" => query::rollback(self.txn()),
             "start-timers" => query::time_manager(true),
             "stop-timers" => query::time_manager(false),
+            "secure" => query::secure("the token of sys"),
+            "put-user" => query::put_user(name, &self.body()?)?,
+            "drop-user" => query::drop_user(name)?,
+            "grant" => query::grant(name, &self.body()?)?,
+            "revoke" => query::revoke(name, &self.body()?)?,
             "tick" => Op::Tick,
             "inaugurate" => Op::Inaugurate,
             "end-holds" => Op::EndHolds,
@@ -123,6 +130,7 @@ impl Call {
 /// A call that has not been answered yet.
 pub struct Flight {
     pub call: Call,
+    caller: Caller,
     key: Option<CallKey>,
     sweeper: Option<Sweeper>,
 }
@@ -137,14 +145,15 @@ impl Flight {
     pub fn new(call: Call, serial: u64) -> Self {
         let key = call.key.clone().or_else(|| call.is_sweep().then(|| format!("sweep {serial}")));
         let key = key.map(|key| CallKey::new(user(&call), &key, &call));
-        Flight { call, key, sweeper: None }
+        Flight { caller: Caller::named(user(&call)), call, key, sweeper: None }
     }
 
     pub fn prepare(&mut self, reader: &Reader) -> Next {
-        let next = self.next(reader).unwrap_or_else(|error| Next::Answer(Err(refusal(error))));
+        let caller = self.caller.clone();
+        let next = self.next(&reader.for_caller(&caller)).unwrap_or_else(|error| Next::Answer(Err(refusal(error))));
         let (Next::Answer(answer), true) = (&next, self.call.is_repeat) else { return next };
         let op = query::conclude(&answer.clone().map(|_| None)).unwrap();
-        Next::Propose(Box::new(Command { user: user(&self.call).into(), key: self.key, op }))
+        Next::Propose(Box::new(Command { caller: self.caller.clone(), key: self.key, op }))
     }
 
     fn next(&mut self, reader: &Reader) -> Result<Next, Error> {
@@ -169,7 +178,7 @@ impl Flight {
         } else {
             call.op(reader)?
         };
-        Ok(Next::Propose(Box::new(Command { user: user(&self.call).into(), key: self.key, op })))
+        Ok(Next::Propose(Box::new(Command { caller: self.caller.clone(), key: self.key, op })))
     }
 
     fn sweeper(&mut self) -> Result<&mut Sweeper, Problem> {

@@ -3,6 +3,7 @@
 //! - `script`: one script for each rule, on both stores. `UPDATE_GOLDENFILES=1` rewrites their output.
 //! - `limits`: the limits that are too large to read well in a script.
 //! - `cost`: the keys that a call reads and writes do not grow with the queue.
+//! - `format`: a recorded log is applied as it was when it was recorded.
 //! - `model`: random calls get the replies that a naive model gives.
 //! - `mix`: any ops in any order lose no message, and leave every replica the same.
 //! - `conditions`: random conditions are evaluated rightly, or refused with a position.
@@ -12,6 +13,7 @@
 mod call;
 mod conditions;
 mod cost;
+mod format;
 mod limits;
 mod mix;
 mod model;

@@ -83,7 +83,7 @@ impl<S: Store + 'static> Node<S> {
     }
 
     pub fn tick(&mut self) {
-        self.apply(&Command { user: String::new(), key: None, op: Op::Tick }).unwrap();
+        self.apply(&Command::own(Op::Tick)).unwrap();
     }
 
     pub fn is_due(&self) -> bool {

@@ -10,7 +10,7 @@ pub fn each(runs: u64, test: impl Fn(&mut Dice)) {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
     let run = |seed| {
         println!("SEED={seed}");
-        test(&mut Dice(StdRng::seed_from_u64(seed)));
+        test(&mut Dice::new(seed));
     };
     match (number("SEED"), number("SOAK_SECONDS")) {
         (Some(seed), _) => run(seed),
@@ -27,6 +27,10 @@ pub fn each(runs: u64, test: impl Fn(&mut Dice)) {
 pub struct Dice(StdRng);
 
 impl Dice {
+    pub fn new(seed: u64) -> Self {
+        Dice(StdRng::seed_from_u64(seed))
+    }
+
     pub fn below(&mut self, limit: usize) -> usize {
         self.0.random_range(0..limit)
     }

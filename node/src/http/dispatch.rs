@@ -6,23 +6,26 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::request::Parts;
-use axum::http::{HeaderValue, Method, StatusCode};
+use axum::http::{HeaderName, HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use http_body_util::Full;
-use keelq_api::{Code, IDEMPOTENCY_KEY_HEADER, LEADER_HEADER, Problem, REPEAT_HEADER, Uuid, limits};
+use keelq_api::{Code, IDEMPOTENCY_KEY_HEADER, Problem, REPEAT_HEADER, Uuid, limits};
+use keelq_engine::Digest;
 use keelq_raft_store::{Member, NodeId};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
-use super::admission::Admission;
+use super::admission::{self, Admission};
 use super::extract::Refusal;
 use super::forward::Forwarder;
+use super::guard;
 use crate::leader::{not_leading, outcome_unknown};
 use crate::leadership::Leadership;
 use crate::node::Node;
 use crate::service::{Call, Key};
+use crate::sqs;
 
 /// How long a call waits for a leader.
 const ELECTION_WAIT: Duration = Duration::from_secs(5);
@@ -32,6 +35,9 @@ const PAUSE: Duration = Duration::from_millis(20);
 /// Between nodes: a key that the follower made up, and the milliseconds that the call has already waited.
 const BORROWED_KEY_HEADER: &str = "keelq-borrowed-key";
 const WAITED_HEADER: &str = "keelq-waited";
+
+/// The headers of a client that the leader gets too.
+const PASSED_ON: [&str; 2] = ["authorization", IDEMPOTENCY_KEY_HEADER];
 
 /// Which port a request came in by.
 #[derive(Clone, Copy, PartialEq)]
@@ -63,6 +69,11 @@ pub async fn dispatch(
     next: Next,
 ) -> Result<Response, Refusal> {
     let (parts, body) = request.into_parts();
+    let credential = guard::bearer(&parts.headers).map(Digest::of).or_else(|| sqs::credential(&parts));
+    if let Err(problem) = guard::screen(&dispatcher.node, credential).await {
+        admission::discard(&parts.headers, body).await;
+        return Err(problem.into());
+    }
     let (body, _share) = dispatcher.admission.read(&parts.headers, body).await?;
     let is_forwarded = parts.extensions.get() == Some(&Origin::Follower);
     let mut call = Kept::new(parts, body, is_forwarded)?;
@@ -74,19 +85,6 @@ pub async fn dispatch(
         false => dispatcher.persist(&mut call, next).await,
     };
     Ok(dispatcher.admission.count(response).await)
-}
-
-/// The layer around all routes: every reply names the leader.
-pub async fn name_leader(State(dispatcher): State<Arc<Dispatcher>>, mut response: Response) -> Response {
-    let url = match &*dispatcher.node.leadership.borrow() {
-        Leadership::Unknown => None,
-        Leadership::Following(_, leader) => HeaderValue::from_str(&leader.url).ok(),
-        Leadership::Leading(_) => HeaderValue::from_str(&dispatcher.node.options.advertise).ok(),
-    };
-    if let Some(url) = url {
-        response.headers_mut().insert(LEADER_HEADER, url);
-    }
-    response
 }
 
 impl Dispatcher {
@@ -101,9 +99,9 @@ impl Dispatcher {
 
     async fn serve_here(&self, kept: &Kept, leadership: Leadership, next: Next) -> Response {
         let Leadership::Leading(reign) = leadership else { return Refusal(not_leading()).into_response() };
-        let (node, key, bytes) = (self.node.clone(), kept.key.clone(), kept.body.len());
+        let visitor = Call::arrive(self.node.clone(), reign, kept.key.clone(), kept.waited(), kept.body.len());
         let mut request = Request::from_parts(kept.parts.clone(), Body::empty());
-        request.extensions_mut().insert((Call { node, reign, key, waited: kept.waited(), bytes }, kept.body.clone()));
+        request.extensions_mut().insert((visitor, kept.body.clone()));
         next.run(request).await
     }
 
@@ -123,6 +121,8 @@ impl Dispatcher {
                     call.key.iter_mut().for_each(|key| key.is_repeat = true);
                 }
                 StatusCode::TOO_MANY_REQUESTS if may_be_applied => {}
+                // Its key can no longer be looked up.
+                StatusCode::UNAUTHORIZED if may_be_applied => return Refusal(outcome_unknown()).into_response(),
                 _ => return response,
             }
             // A try that lasted this long was a wait under a healthy leader, and the trouble is new.
@@ -195,11 +195,13 @@ impl Kept {
     }
 
     fn is_read(&self) -> bool {
-        matches!(self.parts.method, Method::GET | Method::HEAD) || self.parts.uri.path() == "/v1/listen"
+        matches!(self.parts.method, Method::GET | Method::HEAD)
+            || self.parts.uri.path() == "/v1/listen"
+            || sqs::action(&self.parts).is_some_and(|it| it.starts_with("Get") || it.starts_with("List"))
     }
 
     fn is_dequeue(&self) -> bool {
-        self.parts.uri.path().ends_with("/dequeue")
+        self.parts.uri.path().ends_with("/dequeue") || sqs::action(&self.parts) == Some("ReceiveMessage")
     }
 
     /// Changes to the cluster itself do not go through the engine, so no key covers them.
@@ -210,12 +212,15 @@ impl Kept {
     fn forwarded(&self, waited: Duration) -> axum::http::Request<Full<Bytes>> {
         let mut request = axum::http::Request::new(Full::new(self.body.clone()));
         (*request.method_mut(), *request.uri_mut()) = (self.parts.method.clone(), self.parts.uri.clone());
-        let own = self.parts.headers.get(IDEMPOTENCY_KEY_HEADER).cloned();
+        let is_passed_on =
+            |name: &HeaderName| PASSED_ON.contains(&name.as_str()) || sqs::needs(&self.parts, name.as_str());
+        let passed_on = self.parts.headers.iter().filter(|(name, _)| is_passed_on(name));
+        request.headers_mut().extend(passed_on.map(|(name, value)| (name.clone(), value.clone())));
         let borrowed = self.key.as_ref().filter(|key| key.is_borrowed).and_then(|key| key.text.parse().ok());
         let waited = waited.as_millis().to_string().parse().ok();
         let repeat = self.key.as_ref().filter(|key| key.is_repeat).map(|_| HeaderValue::from_static("true"));
-        let names = [IDEMPOTENCY_KEY_HEADER, BORROWED_KEY_HEADER, WAITED_HEADER, REPEAT_HEADER];
-        for (name, value) in names.into_iter().zip([own, borrowed, waited, repeat]) {
+        let names = [BORROWED_KEY_HEADER, WAITED_HEADER, REPEAT_HEADER];
+        for (name, value) in names.into_iter().zip([borrowed, waited, repeat]) {
             value.map(|value| request.headers_mut().insert(name, value));
         }
         request

@@ -1,7 +1,6 @@
 //! From HTTP to requests, and from replies and problems back to HTTP.
 
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
-use axum::http::request::Parts;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
@@ -9,11 +8,12 @@ use keelq_api::{Code, Empty, Problem, decode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::guard;
 use crate::leader::not_leading;
-use crate::service::Call;
+use crate::service::{Call, Visitor};
 
 pub const JSON: &str = "application/json";
-const PROBLEM_JSON: &str = "application/problem+json";
+pub const PROBLEM_JSON: &str = "application/problem+json";
 
 /// A handler's result.
 pub type Reply = Result<Response, Refusal>;
@@ -30,9 +30,13 @@ impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
         let status = StatusCode::from_u16(self.0.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         let mut response = respond(status, PROBLEM_JSON, &self.0);
-        if self.0.code == Code::Overloaded {
-            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
-        }
+        let advice = match self.0.code {
+            Code::Overloaded => Some((header::RETRY_AFTER, "1")),
+            Code::Unauthenticated => Some((header::WWW_AUTHENTICATE, "Bearer")),
+            _ => None,
+        };
+        response.headers_mut().extend(advice.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response.extensions_mut().insert(self.0.code);
         response
     }
 }
@@ -47,26 +51,32 @@ pub fn respond(status: StatusCode, content_type: &'static str, body: &impl Seria
     (status, [(header::CONTENT_TYPE, HeaderValue::from_static(content_type))], json).into_response()
 }
 
-/// The names in a route's path.
-pub struct Named<T = String>(pub T);
-
-impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Named<T> {
-    type Rejection = Refusal;
-
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Refusal> {
-        let path = Path::from_request_parts(parts, state).await;
-        Ok(Named(path.map_err(|_| Code::InvalidName.because("a name in the path is not UTF-8"))?.0))
-    }
+/// A call of a known caller, with its body and its query, whatever the content type says.
+pub struct Input<B = Empty, Q = Empty> {
+    pub call: Call,
+    /// The first name in the path, and the second.
+    pub name: String,
+    pub part: String,
+    pub body: B,
+    pub query: Q,
 }
-
-/// A call with its body and its query, whatever the content type says. Either refuses unknown fields.
-pub struct Input<B = Empty, Q = Empty>(pub Call, pub B, pub Q);
 
 impl<B: DeserializeOwned, Q: DeserializeOwned, S: Send + Sync> FromRequest<S> for Input<B, Q> {
     type Rejection = Refusal;
 
-    async fn from_request(mut request: Request, _: &S) -> Result<Self, Refusal> {
-        let (call, body) = request.extensions_mut().remove::<(Call, Bytes)>().ok_or_else(not_leading)?;
-        Ok(Input(call, decode::body(&body)?, decode::query(request.uri().query().unwrap_or_default())?))
+    async fn from_request(request: Request, state: &S) -> Result<Self, Refusal> {
+        let (mut parts, _) = request.into_parts();
+        let (visitor, body) = parts.extensions.remove::<(Visitor, Bytes)>().ok_or_else(not_leading)?;
+        let call = visitor.with_token(guard::bearer(&parts.headers)).await?;
+        let names = Path::<Vec<String>>::from_request_parts(&mut parts, state).await;
+        let mut names = names.map_err(|_| Code::InvalidName.because("a name in the path is not UTF-8"))?.0.into_iter();
+        let (name, part) = (names.next().unwrap_or_default(), names.next().unwrap_or_default());
+        Ok(Input {
+            call,
+            name,
+            part,
+            body: decode::body(&body)?,
+            query: decode::query(parts.uri.query().unwrap_or_default())?,
+        })
     }
 }

@@ -3,6 +3,8 @@
 //! It goes by the peer port because the URL that a node gives its clients may not be one that other nodes
 //! can reach. Dropping a call closes its connection, so the leader sees a caller go as if it were its own.
 
+use std::io;
+use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -12,14 +14,16 @@ use axum::response::Response;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http_body_util::{BodyExt, Full};
+use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::{Connected, Connection};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use keelq_api::Problem;
 use keelq_raft_store::NodeId;
-use tokio::net::TcpStream;
 
 use crate::leader::{not_leading, outcome_unknown};
 use crate::peer::{Dialer, LinkError, Purpose};
+use crate::tls::Stream;
 
 /// What a backup is sent as. It alone is passed on before it has all arrived.
 pub const STREAM: &str = "application/octet-stream";
@@ -28,12 +32,16 @@ pub fn is_stream(headers: &HeaderMap) -> bool {
     headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == STREAM)
 }
 
+/// Marks a reply that came from the leader.
+#[derive(Clone)]
+pub struct Forwarded;
+
 pub struct Forwarder(Client<Connector, Full<Bytes>>);
 
 impl Forwarder {
     pub fn new(dialer: Dialer) -> Self {
         let mut builder = Client::builder(TokioExecutor::new());
-        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(Duration::from_secs(30));
+        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(Duration::from_secs(20));
         Forwarder(builder.build(Connector(dialer)))
     }
 
@@ -49,6 +57,7 @@ impl Forwarder {
         let response = response.map_err(|error| if error.is_connect() { not_leading() } else { outcome_unknown() })?;
         let (mut parts, body) = response.into_parts();
         parts.headers.remove(header::CONNECTION);
+        parts.extensions.insert(Forwarded);
         if is_stream(&parts.headers) {
             return Ok(Response::from_parts(parts, Body::new(body)));
         }
@@ -61,7 +70,7 @@ impl Forwarder {
 struct Connector(Dialer);
 
 impl tower_service::Service<Uri> for Connector {
-    type Response = TokioIo<TcpStream>;
+    type Response = Upstream;
     type Error = LinkError;
     type Future = BoxFuture<'static, Result<Self::Response, LinkError>>;
 
@@ -74,7 +83,40 @@ impl tower_service::Service<Uri> for Connector {
         Box::pin(async move {
             let (id, address) = uri.authority().and_then(|at| at.as_str().split_once('@')).ok_or(LinkError::Garbled)?;
             let link = dialer.dial(id.parse().map_err(|_| LinkError::Garbled)?, address, Purpose::Forward).await?;
-            Ok(TokioIo::new(link.into_stream()?))
+            Ok(Upstream(TokioIo::new(link.into_stream())))
         })
+    }
+}
+
+/// A link, as hyper's client takes one.
+struct Upstream(TokioIo<Stream>);
+
+impl Connection for Upstream {
+    fn connected(&self) -> Connected {
+        Connected::new()
+    }
+}
+
+impl Read for Upstream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: ReadBufCursor<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(context, buffer)
+    }
+}
+
+impl Write for Upstream {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(context)
     }
 }

@@ -1,12 +1,17 @@
 //! The HTTP front door: connections, for clients and for followers that pass calls on.
 
 mod admission;
+mod console;
 mod dispatch;
 mod extract;
 mod forward;
+mod guard;
+mod local;
+mod openapi;
+mod router;
 mod routes;
+mod table;
 
-use std::io;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,15 +20,22 @@ use axum::{Extension, Router};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio_util::task::TaskTracker;
 
 use crate::node::Node;
 use crate::socket::accept;
-use dispatch::{Dispatcher, Origin};
+use crate::tls::{self, Stream};
+use dispatch::Dispatcher;
+pub use dispatch::Origin;
+pub use extract::{PROBLEM_JSON, Refusal, respond};
+
+pub use guard::vouch_as_leader;
 
 /// A connection is closed if no request has begun and finished its headers within this time.
-const IDLE: Duration = Duration::from_secs(120);
+const IDLE: Duration = Duration::from_secs(30);
+/// What a connection buffers, and so the most that a request's headers may take.
+const BUFFER_BYTES: usize = 128 << 10;
 
 #[derive(Clone)]
 pub struct Door {
@@ -35,7 +47,8 @@ pub struct Door {
 
 impl Door {
     pub fn new(node: Arc<Node>) -> Self {
-        let router = routes::router(Arc::new(Dispatcher::new(node.clone())));
+        node.front.spawn(crate::sqs::resume_moves(node.clone()));
+        let router = router::router(Arc::new(Dispatcher::new(node.clone())));
         let [for_clients, for_followers] =
             [Origin::Client, Origin::Follower].map(|origin| router.clone().layer(Extension(origin)).with_state(()));
         Door { node, connections: TaskTracker::new(), for_clients, for_followers }
@@ -46,15 +59,18 @@ impl Door {
         let door = self.clone();
         self.node.front.spawn(async move {
             while let Some(stream) = door.node.stopping.run_until_cancelled(accept(&listener)).await {
-                door.serve(stream, door.for_clients.clone());
+                let door = door.clone();
+                tokio::spawn(async move {
+                    if let Ok(stream) = tls::accept(door.node.options.tls.as_ref(), stream).await {
+                        door.serve(stream, door.for_clients.clone());
+                    }
+                });
             }
         });
     }
 
-    pub fn take_forwarded(&self, stream: TcpStream) -> io::Result<()> {
-        let (stream, _on_own_runtime) = (stream.into_std()?, self.node.front.enter());
-        self.serve(TcpStream::from_std(stream)?, self.for_followers.clone());
-        Ok(())
+    pub fn take_forwarded(&self, stream: Stream) {
+        self.serve(stream, self.for_followers.clone());
     }
 
     /// Waits, once the node is stopping, for the calls in hand to be answered.
@@ -63,17 +79,17 @@ impl Door {
         self.connections.wait().await;
     }
 
-    fn serve(&self, stream: TcpStream, router: Router) {
+    fn serve(&self, stream: Stream, router: Router) {
         let stopping = self.node.stopping.clone();
-        self.connections.spawn(async move {
+        self.node.front.spawn(self.connections.track_future(async move {
             let mut builder = http1::Builder::new();
-            builder.timer(TokioTimer::new()).header_read_timeout(IDLE);
+            builder.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(BUFFER_BYTES).writev(true);
             // When a client hangs up, hyper drops its call, which is how a waiter leaves its line.
             let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)));
             if stopping.run_until_cancelled(connection.as_mut()).await.is_none() {
                 connection.as_mut().graceful_shutdown();
                 connection.await.ok();
             }
-        });
+        }));
     }
 }

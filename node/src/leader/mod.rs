@@ -9,9 +9,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use keelq_api::{Code, Problem};
-use keelq_engine::{Command, MACHINE_VERSION, Op};
+use keelq_engine::{Command, MACHINE_VERSION, Op, query};
 use keelq_raft_store::Vote;
 use openraft::async_runtime::WatchReceiver;
+use tokio::sync::Semaphore;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
@@ -27,6 +28,8 @@ use sequencer::Sequencer;
 
 /// A leader whose own fsync takes longer than this hands over.
 const STUCK_DISK: Duration = Duration::from_secs(3);
+/// Browses and views that may be building their replies at once.
+const LARGE_READS: usize = 4;
 
 /// One unbroken stretch in which this node leads and is in touch with a majority.
 pub struct Reign {
@@ -36,6 +39,9 @@ pub struct Reign {
     pub survey: Survey,
     /// Held through a change of members, so that there is one at a time.
     pub changing: tokio::sync::Mutex<()>,
+    /// The queues on which this reign has taken up a message move task, each with that task's start.
+    pub moves: tokio::sync::Mutex<std::collections::HashSet<(String, u64)>>,
+    pub large_reads: Semaphore,
     pub ended: CancellationToken,
 }
 
@@ -51,6 +57,8 @@ impl Reign {
             barrier,
             survey: Survey::default(),
             changing: Default::default(),
+            moves: Default::default(),
+            large_reads: Semaphore::new(LARGE_READS),
             ended,
         });
         let duties = async {
@@ -58,6 +66,7 @@ impl Reign {
             while reign.inaugurate(node).await.is_err() {
                 sleep(Duration::from_millis(20)).await;
             }
+            node.local.metrics.elections.inc();
             publish(node, Leadership::Leading(reign.clone()));
             tokio::join!(time_manager::run(node, &reign), membership::promote(node, &reign), reign.watch_disk(node))
         };
@@ -75,12 +84,15 @@ impl Reign {
         if node.reader().machine_version().is_ok_and(|version| version == 0) {
             self.propose(Op::Upgrade(MACHINE_VERSION)).await?;
         }
+        if let Some(token) = &node.options.sys_token {
+            self.propose(query::secure(token)).await?;
+        }
         Ok(())
     }
 
     /// Proposes an op of the leader's own.
     async fn propose(&self, op: Op) -> Result<(), Problem> {
-        let command = Command { user: String::new(), key: None, op };
+        let command = Command::own(op);
         self.sequencer.submit(&command, Care::None)?.outcome().await.map(drop)
     }
 

@@ -4,7 +4,7 @@
 //! before them are on their way, and share an fsync and a round trip.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use keelq_api::{Code, Problem};
@@ -68,7 +68,7 @@ impl Drop for Answer {
         if let Some(Releaser { sequencer, key }) = &self.releaser
             && let Some(op) = self.reply.as_ref().ok().and_then(query::abandon)
         {
-            let command = codec::encode(&Command { user: String::new(), key: *key, op });
+            let command = codec::encode(&Command { key: *key, ..Command::own(op) });
             // If this fails too, the leases lapse.
             sequencer.0.try_send(Waiting { command, releaser: None, caller: None, can_wait: false }).ok();
         }
@@ -90,7 +90,7 @@ impl Sequencer {
         let (sender, mut waiting) = mpsc::channel::<Waiting>(WAITING_COMMANDS);
         // Beside the calls, so that all that they submit in one go is there when it gets to pack.
         node.front.clone().spawn(async move {
-            let slots = Arc::new(Semaphore::new(crate::x("FLIGHT", ENTRIES_IN_FLIGHT)));
+            let slots = Arc::new(Semaphore::new(ENTRIES_IN_FLIGHT));
             while let Some(Ok(slot)) = ended.run_until_cancelled(slots.clone().acquire_owned()).await {
                 let Some(Some(first)) = ended.run_until_cancelled(waiting.recv()).await else { break };
                 let company = match first.can_wait {
@@ -161,7 +161,8 @@ async fn propose(
     let write = node.raft.write(Proposal::Batch(batch.into())).responder(responder).with_leader(*vote.leader_id());
     // If Raft has stopped, the responder is dropped and says so.
     write.await.ok();
-    async { result.await.ok() }
+    let (began, commits) = (Instant::now(), node.local.metrics.commits.clone());
+    async move { result.await.ok().inspect(|_| commits.observe(began.elapsed().as_secs_f64())) }
 }
 
 async fn answer(

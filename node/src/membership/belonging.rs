@@ -59,8 +59,8 @@ async fn seek(node: &Node) -> Result<Admission, Error> {
     let known = members.nodes().filter(|(id, _)| **id != node.id).map(|(_, member)| &member.address);
     let addresses: BTreeSet<_> = node.options.peers.iter().chain(known).collect();
     let answers = join_all(addresses.iter().map(|address| node.dialer.probe(address))).await;
-    let silent = addresses.iter().zip(&answers).filter(|(_, answer)| answer.is_err());
-    let silent: Vec<_> = silent.map(|(address, _)| address.as_str()).collect();
+    let silent = addresses.iter().zip(&answers).filter_map(|(address, answer)| Some((address, answer.as_ref().err()?)));
+    let silent: Vec<_> = silent.map(|(address, error)| format!("{address} ({error})")).collect();
     let statuses: Vec<Status> = answers.into_iter().flatten().collect();
     let cluster = node.identity.lock().cluster;
     let mut kin = statuses.iter().filter(|status| node.is_blank() || status.cluster == cluster);

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,8 +11,9 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::net::{TcpStream, lookup_host};
 
+use super::handshake;
 use super::link::{Link, LinkError, within};
-use super::wire::{Hello, Purpose, Status, Welcome};
+use super::wire::{Hello, Purpose, Status};
 use crate::{Options, socket};
 
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -23,16 +24,14 @@ pub struct Dialer(Arc<Inner>);
 struct Inner {
     /// A node whose files are damaged has none, and can only ask for statuses.
     identity: Option<Arc<Mutex<Identity>>>,
-    address: String,
-    source: IpAddr,
+    options: Options,
     /// Newer than the membership's addresses, which cannot change while the members cannot find each other.
     seen: Mutex<HashMap<NodeId, String>>,
 }
 
 impl Dialer {
     pub fn new(options: &Options, identity: Option<Arc<Mutex<Identity>>>) -> Self {
-        let (address, source) = (options.peer_advertise.clone(), options.peer_listen.ip());
-        Dialer(Arc::new(Inner { identity, address, source, seen: Mutex::default() }))
+        Dialer(Arc::new(Inner { identity, options: options.clone(), seen: Mutex::default() }))
     }
 
     pub fn saw(&self, id: NodeId, address: &str) {
@@ -82,21 +81,16 @@ impl Dialer {
 
     async fn open(&self, to: Option<NodeId>, address: &str, purpose: Purpose) -> Result<Link, LinkError> {
         let identity = self.0.identity.as_ref().map(|identity| identity.lock().clone());
-        let from = identity.as_ref().map(|identity| (identity.node, self.0.address.clone()));
+        let from = identity.as_ref().map(|identity| (identity.node, self.0.options.peer_advertise.clone()));
         let hello = Hello { cluster: identity.and_then(|identity| identity.cluster), from, to, purpose };
-        within(PATIENCE, async {
-            let mut link = Link::new(self.connect(address).await?)?;
-            link.writer.write(&hello).await?;
-            link.reader.read_hello::<Welcome>().await?.map_err(LinkError::Refused)?;
-            Ok(link)
-        })
-        .await
+        within(PATIENCE, async { handshake::dial(&self.0.options, address, self.connect(address).await?, hello).await })
+            .await
     }
 
     async fn connect(&self, address: &str) -> io::Result<TcpStream> {
         let mut result = Err(io::Error::new(io::ErrorKind::NotFound, format!("{address} has no IP address")));
         for target in lookup_host(address).await? {
-            let (socket, source) = (socket::for_address(target)?, self.0.source);
+            let (socket, source) = (socket::for_address(target)?, self.0.options.peer_listen.ip());
             // Links leave by the address that they arrive at, so that a firewall can tell the nodes apart.
             let can_reach = source.is_ipv4() == target.is_ipv4() && source.is_loopback() == target.ip().is_loopback();
             if can_reach && !source.is_unspecified() && source != target.ip() {

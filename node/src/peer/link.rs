@@ -1,20 +1,20 @@
-//! Frames on a TCP connection: a length, a CRC-32 and an encoded value.
+//! Frames on a connection: a length, a CRC-32 and an encoded value.
 
 use std::io;
 use std::time::Duration;
 
-use bytes::Buf;
 use keelq_engine::{Fault, codec};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::TcpStream;
-use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, ReadHalf, WriteHalf};
+
+use crate::tls::Stream;
 
 /// Room for the largest request, as it grows on its way into the log.
 const FRAME_BYTES: usize = 128 << 20;
 /// Until its hello has been accepted, a caller gets no more than this.
 const HELLO_BYTES: usize = 64 << 10;
+const FIRST_WRITE_BYTES: usize = 60 << 10;
 
 #[derive(Debug, thiserror::Error)]
 pub enum LinkError {
@@ -45,19 +45,19 @@ pub struct Link {
     pub writer: Writer,
 }
 
-pub struct Reader(BufReader<OwnedReadHalf>);
+pub struct Reader(BufReader<ReadHalf<Stream>>);
 
-pub struct Writer(OwnedWriteHalf);
+pub struct Writer(WriteHalf<Stream>);
 
 impl Link {
-    pub fn new(stream: TcpStream) -> io::Result<Self> {
-        let (reader, writer) = stream.into_split();
-        Ok(Link { reader: Reader(BufReader::with_capacity(32 << 10, reader)), writer: Writer(writer) })
+    pub fn new(stream: Stream) -> Self {
+        let (reader, writer) = tokio::io::split(stream);
+        Link { reader: Reader(BufReader::with_capacity(32 << 10, reader)), writer: Writer(writer) }
     }
 
     /// The bare connection. Neither side may have sent anything that has not been read.
-    pub fn into_stream(self) -> io::Result<TcpStream> {
-        self.reader.0.into_inner().reunite(self.writer.0).map_err(io::Error::other)
+    pub fn into_stream(self) -> Stream {
+        self.reader.0.into_inner().unsplit(self.writer.0)
     }
 }
 
@@ -88,6 +88,10 @@ impl Writer {
     pub async fn write<T: Serialize>(&mut self, value: &T) -> Result<(), LinkError> {
         let frame = codec::encode(value);
         let header = [(frame.len() as u32).to_be_bytes(), crc32fast::hash(&frame).to_be_bytes()];
-        Ok(self.0.write_all_buf(&mut Buf::chain(header.as_flattened(), frame)).await?)
+        // A short frame leaves in one packet, and a long one is not copied.
+        let (start, rest) = frame.split_at(frame.len().min(FIRST_WRITE_BYTES));
+        self.0.write_all(&[header.as_flattened(), start].concat()).await?;
+        self.0.write_all(rest).await?;
+        Ok(self.0.flush().await?)
     }
 }

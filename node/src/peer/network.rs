@@ -95,17 +95,15 @@ async fn send_all(
     mut writer: Writer,
     sent: mpsc::Sender<Duration>,
 ) -> Option<Writer> {
-    #[allow(non_snake_case)]
-    let NEWS = COMMIT_NEWS * crate::x("NEWS", 10) as u32 / 10;
     let mut told: Option<(Instant, Option<LogId>)> = None;
     while let Some(mut append) = appends.next().await {
         // An empty append only tells of a commit, which the next one will do too.
         while let Some((at, _)) = told.filter(|_| append.entries.is_empty())
-            && let Ok(Some(next)) = timeout_at(at + NEWS, appends.next()).await
+            && let Ok(Some(next)) = timeout_at(at + COMMIT_NEWS, appends.next()).await
         {
             append = next;
         }
-        match told.filter(|(at, _)| at.elapsed() < NEWS) {
+        match told.filter(|(at, _)| at.elapsed() < COMMIT_NEWS) {
             Some((_, committed)) => append.leader_commit = committed,
             None => told = Some((Instant::now(), append.leader_commit)),
         }

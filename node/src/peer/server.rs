@@ -10,9 +10,9 @@ use keelq_raft_store::SnapshotMeta;
 use tokio::net::{TcpListener, TcpStream};
 
 use super::link::{Link, LinkError, within};
-use super::snapshot;
-use super::wire::{Append, Appended, Ballot, Hashing, Hello, Purpose, Welcome};
-use crate::http::Door;
+use super::wire::{Append, Appended, Ballot, Hashing, Hello, Purpose};
+use super::{handshake, snapshot};
+use crate::http::{Door, vouch_as_leader};
 use crate::membership;
 use crate::node::Node;
 use crate::socket::accept;
@@ -34,11 +34,8 @@ pub async fn serve(node: Arc<Node>, door: Door, listener: TcpListener) {
 }
 
 async fn answer(node: &Arc<Node>, door: &Door, stream: TcpStream) -> Result<(), LinkError> {
-    let mut link = Link::new(stream)?;
-    let hello: Hello = within(HELLO_PATIENCE, link.reader.read_hello()).await?;
-    let welcome = check(node, &hello);
-    link.writer.write(&welcome).await?;
-    welcome.map_err(LinkError::Refused)?;
+    let (mut link, hello) =
+        within(HELLO_PATIENCE, handshake::answer(&node.options, stream, |hello| check(node, hello))).await?;
     match hello.purpose {
         Purpose::Status => loop {
             within(IDLE, link.reader.read_hello::<()>()).await?;
@@ -65,11 +62,15 @@ async fn answer(node: &Arc<Node>, door: &Door, stream: TcpStream) -> Result<(), 
             link.writer.write(&Hashing::Armed).await?;
             link.writer.write(&Hashing::Done(hashed.await)).await
         }
-        Purpose::Forward => Ok(door.take_forwarded(link.into_stream()?)?),
+        Purpose::Vouch(credential) => link.writer.write(&vouch_as_leader(node, credential).await).await,
+        Purpose::Forward => {
+            door.take_forwarded(link.into_stream());
+            Ok(())
+        }
     }
 }
 
-fn check(node: &Node, hello: &Hello) -> Welcome {
+fn check(node: &Node, hello: &Hello) -> Result<(), String> {
     let name = &node.options.name;
     let is_stranger = matches!(hello.purpose, Purpose::Status | Purpose::Join(_));
     if hello.to.is_none() && matches!(hello.purpose, Purpose::Status) {

@@ -1,6 +1,6 @@
 //! What nodes say to each other. Nodes of two releases must understand it: see [`keelq_engine::codec`].
 
-use keelq_engine::{Fault, Time};
+use keelq_engine::{Digest, Fault, Time};
 use keelq_raft_store::format::{StoredEntry, StoredLogId, StoredMembership, StoredVote};
 use keelq_raft_store::{Member, NodeId, Types};
 use openraft::raft::{
@@ -9,7 +9,18 @@ use openraft::raft::{
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-/// The first frame of a link. It is answered with a [`Welcome`].
+/// The answerer's first frame: random bytes.
+pub type Challenge = [u8; 32];
+
+/// The dialer's first frame. It is answered with a [`Welcome`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Knock {
+    pub challenge: Challenge,
+    pub proof: Option<[u8; 32]>,
+    pub hello: Hello,
+}
+
+/// Who calls whom, and why.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Hello {
     pub cluster: Option<Uuid>,
@@ -20,8 +31,8 @@ pub struct Hello {
     pub purpose: Purpose,
 }
 
-/// Or else, why not.
-pub type Welcome = Result<(), String>;
+/// The answerer's proof, if it has a secret. Or else, why it refuses.
+pub type Welcome = Result<Option<[u8; 32]>, String>;
 
 /// What follows on a link.
 #[derive(Debug, Serialize, Deserialize)]
@@ -44,6 +55,8 @@ pub enum Purpose {
     Forward,
     /// One `bool`: whether a snapshot of this size fits on its disk.
     Room { bytes: u64 },
+    /// One `Option<bool>`: whether a user has this credential, if it leads.
+    Vouch(Digest),
 }
 
 /// A node's account of itself.

@@ -35,6 +35,7 @@ pub fn describe(node: &Node) -> api::Cluster {
             Some(report) => Some(report.at.elapsed()),
             None => node.contact.silence(progress.vote).filter(|_| progress.current_leader == Some(id)),
         };
+        let status = if is_own { Some(node.status()) } else { report.map(|report| report.status) };
         api::Member {
             name: member.name.clone(),
             url: member.url.clone(),
@@ -45,7 +46,9 @@ pub fn describe(node: &Node) -> api::Cluster {
             },
             lag: if is_leader { Some(0) } else { behind },
             last_contact: silence.map(|time| Duration::from_millis(time.as_millis() as u64).into()),
-            version: if is_own { Some(node.status().version) } else { report.map(|report| report.status.version) },
+            disk_free_bytes: status.as_ref().map(|status| status.free_bytes),
+            disk_bytes: status.as_ref().map(|status| status.disk_bytes),
+            version: status.map(|status| status.version),
         }
     };
     let mut members: Vec<_> = members.nodes().map(describe).collect();
@@ -82,17 +85,20 @@ pub async fn is_ready(node: &Node) -> Result<(), Problem> {
 
 impl Call {
     pub async fn transfer_leader(&self, request: &api::TransferLeader) -> Result<api::Cluster, Problem> {
+        self.read(|reader| reader.allow_administrator()).await?;
         membership::hand_over(&self.node, &self.reign, request.to.as_deref()).await?;
         Ok(describe(&self.node))
     }
 
     pub async fn remove_member(&self, name: &str) -> Result<api::Cluster, Problem> {
+        self.read(|reader| reader.allow_administrator()).await?;
         membership::remove(&self.node, &self.reign, name).await?;
         Ok(describe(&self.node))
     }
 
     /// Has every member hash its state at one log index.
     pub async fn verify(&self) -> Result<api::Verified, Problem> {
+        self.read(|reader| reader.allow_administrator()).await?;
         let (node, mark) = (&*self.node, rand::random());
         let members = node.roles().membership_config;
         let others: Vec<_> = members.nodes().filter(|(id, _)| **id != node.id).collect();
@@ -133,7 +139,7 @@ impl Call {
 
     /// An archive of the state, with all that was confirmed before the call, and its length.
     pub async fn backup(&self) -> Result<(u64, impl Stream<Item = io::Result<Bytes>> + Send + use<>), Problem> {
-        self.reign.barrier.pass().await?;
+        self.read(|reader| reader.allow_administrator()).await?;
         let checkpoint = self.node.machine.checkpoint().await.ok().flatten().ok_or_else(not_leading)?.snapshot;
         checkpoint.hash().await.map_err(|fault| failed(&self.node, fault))?;
         archive::pack(checkpoint)

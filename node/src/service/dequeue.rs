@@ -9,8 +9,8 @@ use keelq_engine::{CallKey, Error, Op, Outcome, Place, render};
 use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep_until};
 
+use super::Call;
 use super::writes::{Described, interrupted};
-use super::{Call, SYS};
 use crate::leader::{Care, not_leading};
 use crate::waiters::{Cue, Waiter};
 
@@ -42,7 +42,7 @@ impl Call {
     pub async fn dequeue(&self, queue: &str, mut request: api::Dequeue) -> Result<api::Dequeued, Problem> {
         let (search, mut deadline) = (Search::new(queue, &request)?, self.deadline(request.wait.take()));
         if search.is_browse() {
-            deadline.shorten(self.vet(self.node.reader().patience(&search)).ok().flatten());
+            deadline.shorten(self.vet(self.reader().patience(&search)).ok().flatten());
             let browse = |reader: Reader| reader.browse(&search);
             return self.look_on(&[search.watch()], deadline, browse, |found| !found.messages.is_empty()).await;
         }
@@ -52,7 +52,7 @@ impl Call {
             return taking.await;
         }
         // The acks are a call of their own, under a key that no header can spell.
-        let key = self.key.as_ref().map(|key| CallKey::new(SYS, &format!("{}\nack", key.text), &Described(&acks)));
+        let key = self.key.as_ref().map(|key| self.key_of(&format!("{}\nack", key.text), &Described(&acks)));
         let goes_first = deadline.has_passed() || self.is_remembered(key)?;
         let acking = self.submit_with(key, acks, if goes_first { Care::None } else { Care::Unhurried })?;
         let taking = async {
@@ -78,7 +78,7 @@ impl Call {
     }
 
     pub async fn listen(&self, request: &api::Listen) -> Result<api::Heard, Problem> {
-        let (watches, deadline) = (self.node.reader().watches(request)?, self.deadline(request.wait));
+        let (watches, deadline) = (self.reader().watches(request)?, self.deadline(request.wait));
         self.look_on(&watches, deadline, |reader| reader.listen(request), |heard| !heard.ready.is_empty()).await
     }
 
@@ -93,7 +93,7 @@ impl Call {
         let waiter = self.node.local.waiters.join(watches, false, None);
         loop {
             let is_last = self.wait(&waiter, deadline).await?.is_none();
-            let answer = self.read(&query).await?;
+            let answer = self.read_much(&query).await?;
             if is_last || is_enough(&answer) {
                 return Ok(answer);
             }
@@ -122,8 +122,8 @@ impl Call {
                 Cue::Early(count) => {
                     Ok(Look { found: Some(Found { op: search.blind_op(), supply: Some(*count) }), patience: None })
                 }
-                Cue::Turn { from, .. } => look(self.node.reader(), search, from),
-                Cue::Check => look(self.node.reader(), search, &Place::default()),
+                Cue::Turn { from, .. } => look(self.reader(), search, from),
+                Cue::Check => look(self.reader(), search, &Place::default()),
             };
             let Ok(Look { found, patience }) = self.vet(seen) else {
                 // A refusal must be confirmed against the current state, as one with no wait is.

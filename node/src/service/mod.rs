@@ -5,6 +5,7 @@
 
 mod cluster;
 mod dequeue;
+mod visitor;
 mod writes;
 
 use std::sync::Arc;
@@ -12,28 +13,30 @@ use std::time::Duration;
 
 use keelq_api::{Code, Problem};
 use keelq_engine::query::{self, Reader};
-use keelq_engine::{CallKey, Command, Error, Fault, Op, Outcome};
+use keelq_engine::{CallKey, Caller, Command, Error, Fault, Op, Outcome};
 use serde::Serialize;
 use tokio::task::block_in_place;
 
 pub use cluster::{describe, is_ready};
+pub use visitor::Visitor;
+pub use writes::interrupted;
 
 use crate::leader::{Care, Reign};
 use crate::node::Node;
-
-/// Until there are users, every call is this one's.
-const SYS: &str = "sys";
 
 /// One try of one call.
 #[derive(Clone)]
 pub struct Call {
     pub node: Arc<Node>,
     pub reign: Arc<Reign>,
+    pub caller: Caller,
     pub key: Option<Key>,
     /// How much of its wait earlier tries have used.
     pub waited: Duration,
     /// The size of the request.
     pub bytes: usize,
+    /// The most that a message's headers may take, which depends on the front door.
+    pub header_bytes: usize,
 }
 
 /// An idempotency key.
@@ -47,10 +50,47 @@ pub struct Key {
 }
 
 impl Call {
+    pub fn arrive(node: Arc<Node>, reign: Arc<Reign>, key: Option<Key>, waited: Duration, bytes: usize) -> Visitor {
+        Visitor(Call {
+            node,
+            reign,
+            caller: Caller::default(),
+            key,
+            waited,
+            bytes,
+            header_bytes: keelq_api::limits::HEADER_BYTES,
+        })
+    }
+
+    /// The state as it has been applied here, as far as the caller may see it.
+    fn reader(&self) -> Reader<'_> {
+        self.node.reader().for_caller(&self.caller).with_header_bytes(self.header_bytes)
+    }
+
+    /// One of several writes that a call makes, under a key of its own that no header can spell.
+    pub fn part(&self, name: impl std::fmt::Display) -> Call {
+        let key = self.key.clone().map(|key| Key { text: format!("{}\n{name}", key.text), ..key });
+        Call { key, ..self.clone() }
+    }
+
+    /// What a write needs to know first. Only a refusal waits for the barrier, since the write itself is decided in the log.
+    pub async fn glance<T>(&self, query: impl Fn(Reader) -> Result<T, Error>) -> Result<T, Problem> {
+        match self.vet(query(self.reader())) {
+            Err(_) => self.read(query).await,
+            seen => seen,
+        }
+    }
+
+    /// As [`Call::read`], for an answer that may be as large as any. Few of those are made at a time.
+    pub async fn read_much<T>(&self, query: impl FnOnce(Reader) -> Result<T, Error>) -> Result<T, Problem> {
+        let _turn = self.reign.large_reads.acquire().await;
+        self.read(query).await
+    }
+
     /// Answers from the state, as it is at some instant of the call.
     pub async fn read<T>(&self, query: impl FnOnce(Reader) -> Result<T, Error>) -> Result<T, Problem> {
         self.reign.barrier.pass().await?;
-        self.vet(block_in_place(|| query(self.node.reader())))
+        self.vet(block_in_place(|| query(self.reader())))
     }
 
     /// Prepares an op and has it applied. `request` is what tells this call from another with the same key.
@@ -89,7 +129,7 @@ impl Call {
     ) -> Result<Option<Outcome>, Problem> {
         let mut is_current = false;
         loop {
-            let op = match self.vet(prepare(self.node.reader())) {
+            let op = match self.vet(prepare(self.reader())) {
                 Ok(Some(op)) => op,
                 // The call may have been applied before, and be refused now only for that reason.
                 _ if self.is_remembered(key)? => Op::Recall,
@@ -124,11 +164,15 @@ impl Call {
         op: Op,
         care: Care,
     ) -> Result<impl Future<Output = Result<Outcome, Problem>> + use<>, Problem> {
-        Ok(self.reign.sequencer.submit(&Command { user: SYS.to_owned(), key, op }, care)?.outcome())
+        Ok(self.reign.sequencer.submit(&Command { caller: self.caller.clone(), key, op }, care)?.outcome())
     }
 
     fn call_key(&self, request: &impl Serialize) -> Option<CallKey> {
-        self.key.as_ref().map(|key| CallKey::new(SYS, &key.text, request))
+        self.key.as_ref().map(|key| self.key_of(&key.text, request))
+    }
+
+    fn key_of(&self, text: &str, request: &impl Serialize) -> CallKey {
+        CallKey::new(&self.caller.user, text, request)
     }
 
     fn is_remembered(&self, key: Option<CallKey>) -> Result<bool, Problem> {
@@ -144,7 +188,7 @@ impl Call {
     }
 }
 
-fn failed(node: &Node, fault: Fault) -> Problem {
+pub fn failed(node: &Node, fault: Fault) -> Problem {
     node.alarm.raise(fault);
     Code::OutcomeUnknown.because("this node's storage has failed; repeat the call, with the same Idempotency-Key")
 }

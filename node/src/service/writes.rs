@@ -2,16 +2,18 @@
 
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use keelq_api::{self as api, Problem, Uuid};
 use keelq_engine::query::{self, Reader, Sweeper};
 use keelq_engine::render::{self, Thing};
-use keelq_engine::{CallKey, Error, Op, Outcome};
+use keelq_engine::{Digest, Error, Op, Outcome};
 use serde::Serialize;
 use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep};
 
-use super::{Call, SYS};
+use super::Call;
 use crate::leader::outcome_unknown;
+use crate::seal::Seal;
 
 /// How long a stop waits for what is held or staged, and how often it looks.
 const STOP_WAIT: (Duration, Duration) = (Duration::from_secs(60), Duration::from_millis(20));
@@ -27,20 +29,46 @@ impl Call {
         self.vet(render::changed(self.write_op(op?).await?))
     }
 
-    pub async fn stop(&self, queue: &str, stop: api::Stop) -> Answer<Thing> {
-        let (stopped, _) = self.change(query::stop(queue, stop)).await?;
-        if stop.wait == Some(false) {
+    /// The id follows from the idempotency key, so that the tokens of a call and its repeats are revoked together.
+    pub async fn make_token(&self, user: &str) -> Answer<api::Token> {
+        let request = ("token", user.to_ascii_lowercase());
+        let id = self.call_key(&request).map_or_else(rand::random, |key| key.key.0);
+        let (id, secret) = (u128::from_be_bytes(id) >> 64, rand::random::<[u128; 2]>());
+        let token = api::Token { id: format!("{id:016x}"), token: format!("kq_{:032x}{:032x}", secret[0], secret[1]) };
+        let op = query::add_token(user, &token)?;
+        self.write(request, |_| Ok(op.clone())).await.map(|_| token)
+    }
+
+    /// The secret is read back, since a repeat must show the one that its first try stored.
+    pub async fn make_access_key(&self, user: &str) -> Answer<api::AccessKey> {
+        let (request, seal) = (("access key", user.to_ascii_lowercase()), Seal::of(&self.node.options)?);
+        let id =
+            self.call_key(&request).map_or_else(rand::random, |key| Digest::of([key.key.0, key.request.0].concat()).0);
+        let id = format!("KQ{:018X}", u128::from_be_bytes(id) >> 56);
+        let op =
+            query::add_access_key(user, &id, seal.close(&id, &BASE64_STANDARD.encode(rand::random::<[u8; 30]>())))?;
+        self.write(request, |_| Ok(op.clone())).await?;
+        let (_, sealed) = self.glance(|reader| reader.access_key(&id)).await.map_err(interrupted)?;
+        Ok(api::AccessKey { secret: seal.open(&id, sealed)?, id })
+    }
+
+    /// As [`Call::change`], for an op that may differ from one try of `request` to the next.
+    pub async fn change_for(&self, request: impl Serialize, op: Op) -> Answer<()> {
+        self.write(request, |_| Ok(op.clone())).await.map(drop)
+    }
+
+    pub async fn stop(&self, queue: &str, stop: api::Stop) -> Answer<api::Queue> {
+        let stopped = self.vet(render::switched(self.write_op(query::stop(queue, stop)?).await?))?;
+        if stop.wait == Some(false) || (stopped.counts.held == 0 && self.reader().check_drained(queue, stop).is_ok()) {
             return Ok(stopped);
         }
         let deadline = Instant::now() + STOP_WAIT.0.saturating_sub(self.waited);
-        if self.node.reader().check_drained(queue, stop).is_ok() && !has_held(&stopped) {
-            return Ok(stopped);
-        }
-        while self.node.reader().check_drained(queue, stop).is_err_and(is_busy) && Instant::now() < deadline {
+        while self.reader().check_drained(queue, stop).is_err_and(is_busy) && Instant::now() < deadline {
             self.reign.ended.run_until_cancelled(sleep(STOP_WAIT.1)).await.ok_or_else(outcome_unknown)?;
         }
-        let drained = |reader: Reader| reader.check_drained(queue, stop).and_then(|()| reader.queue(queue));
-        Ok(Thing::Queue(Box::new(self.read(drained).await.map_err(interrupted)?)))
+        self.read(|reader| reader.check_drained(queue, stop).and_then(|()| reader.queue(queue)))
+            .await
+            .map_err(interrupted)
     }
 
     pub async fn enqueue(&self, queue: &str, request: &api::Enqueue) -> Answer<api::Enqueued> {
@@ -54,7 +82,7 @@ impl Call {
             biased;
             self.write(described, |reader| self.with_space(|| reader.enqueue(queue, request))),
             // Once the enqueue is in line, a blocked dequeuer can get in line behind it.
-            async { self.node.local.waiters.expect(&name, request.messages.iter().filter(is_ready).count() as u64 * u64::from(request.messages.len() < crate::x("EARLY", 1000))) },
+            async { self.node.local.waiters.expect(&name, request.messages.iter().filter(is_ready).count() as u64 ) },
         );
         self.vet(render::enqueued(outcome?))
     }
@@ -85,7 +113,7 @@ impl Call {
     pub async fn sweep(&self, queue: &str, redrive: bool, selection: &api::Selection) -> Answer<api::Count> {
         let mut sweeper = Sweeper::new(queue, redrive, selection)?;
         let request = ("sweep", queue.parse::<api::Name>()?.folded(), redrive, selection);
-        let key = self.call_key(&request).unwrap_or_else(|| CallKey::new(SYS, &Uuid::new_v4().to_string(), &request));
+        let key = self.call_key(&request).unwrap_or_else(|| self.key_of(&Uuid::new_v4().to_string(), &request));
         let mut has_begun = false;
         loop {
             let mut refusal = None;
@@ -122,12 +150,8 @@ pub(super) struct Described<'a>(pub &'a Op);
 
 impl Serialize for Described<'_> {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        keelq_engine::Digest::of(keelq_engine::codec::encode(self.0)).serialize(serializer)
+        Digest::of(keelq_engine::codec::encode(self.0)).serialize(serializer)
     }
-}
-
-fn has_held(thing: &Thing) -> bool {
-    matches!(thing, Thing::Queue(queue) if queue.counts.held > 0)
 }
 
 fn is_busy(error: Error) -> bool {
@@ -135,7 +159,7 @@ fn is_busy(error: Error) -> bool {
 }
 
 /// Once part of a call has been applied, it is no longer true that the call was not.
-pub(super) fn interrupted(problem: Problem) -> Problem {
+pub fn interrupted(problem: Problem) -> Problem {
     match problem.code {
         api::Code::Unavailable | api::Code::Overloaded => outcome_unknown(),
         _ => problem,

@@ -11,6 +11,9 @@ use keelq_api::Uuid;
 use keelq_engine::query::Watch;
 use keelq_engine::{Arrival, Digest, Place};
 
+/// For more messages than this an entry more costs little, and a dequeue that waits finds fuller batches.
+const EARLY_MESSAGES: u64 = 64;
+
 /// Earlier waiters have lower tickets.
 pub type Ticket = u64;
 
@@ -181,7 +184,7 @@ impl Lines {
     pub fn expect(&mut self, queue: &str, count: u64) {
         let is_idle = |line: &&mut Line| line.turn.is_none() && !line.is_open && line.picky.is_empty();
         let Some(line) = self.lines.get_mut(&(queue.to_owned(), None)).filter(is_idle) else { return };
-        let Some(&ticket) = line.plain.first().filter(|_| count > 0) else { return };
+        let Some(&ticket) = line.plain.first().filter(|_| (1..=EARLY_MESSAGES).contains(&count)) else { return };
         line.turn =
             Some(Turn { ticket, from: Place::default(), coming: Some(count), is_taken: false, is_outdated: false });
         self.woken.push(ticket);
@@ -204,6 +207,11 @@ impl Lines {
 
     pub fn changed(&mut self, topic: Topic) {
         Vec::from_iter(self.concerned(topic)).into_iter().for_each(|ticket| self.have_check(ticket));
+    }
+
+    /// For a change that may concern anyone.
+    pub fn have_all_check(&mut self) {
+        Vec::from_iter(self.waiters.keys().copied()).into_iter().for_each(|ticket| self.have_check(ticket));
     }
 
     pub fn concerned(&self, topic: Topic) -> impl Iterator<Item = Ticket> {

@@ -51,6 +51,9 @@ impl Waiters {
                 effects.closed.iter().for_each(|queue| lines.changed(Topic::Queue(queue.clone())));
                 effects.transactions.iter().for_each(|&txn| lines.changed(Topic::Txn(txn)));
                 effects.keys.iter().for_each(|&key| lines.changed(Topic::Key(key)));
+                if effects.rights_changed {
+                    lines.have_all_check();
+                }
             }
         });
     }

@@ -9,6 +9,8 @@ use std::fs::{self, File};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
 
 use keelq_engine::{Fault, codec};
 use parking_lot::Mutex;
@@ -30,6 +32,7 @@ pub struct Disk {
     entries: DB,
     promises: Mutex<Promises>,
     synced: Synced,
+    pub(super) listener: OnceLock<Box<dyn Fn(Duration) + Send + Sync>>,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -55,7 +58,8 @@ impl Disk {
         let promises: Promises = sealed::read(&dir.join(PROMISES))?.ok_or_else(missing)?;
         let (entries, synced) = (rocks::open_log(&dir.join(ENTRIES), create)?, Synced::open(dir.join(SYNCED))?);
         sealed::sync_parent(&synced.path).map_err(failed(dir))?;
-        let disk = Disk { dir: dir.to_owned(), entries, promises: Mutex::new(promises), synced };
+        let disk =
+            Disk { dir: dir.to_owned(), entries, promises: Mutex::new(promises), synced, listener: OnceLock::new() };
         let purged = promises.purged.map(LogId::from);
         let last =
             disk.last_entry()?.filter(|last| purged.is_none_or(|purged| purged.index() < last.index())).or(purged);
@@ -131,7 +135,10 @@ impl Disk {
     fn write(&self, batch: WriteBatch) -> Result<(), Fault> {
         let mut options = WriteOptions::default();
         options.set_sync(true);
-        self.entries.write_opt(batch, &options).map_err(fault)
+        let began = Instant::now();
+        self.entries.write_opt(batch, &options).map_err(fault)?;
+        self.listener.get().inspect(|listener| listener(began.elapsed()));
+        Ok(())
     }
 
     pub fn save_vote(&self, vote: Vote) -> Result<(), Fault> {

@@ -87,6 +87,11 @@ impl Log {
         self.tail.lock().purged
     }
 
+    /// Has `listener` told how long each write took, with its fsync. Only the first listener counts.
+    pub fn time_fsyncs(&self, listener: impl Fn(std::time::Duration) + Send + Sync + 'static) {
+        self.disk.listener.get_or_init(|| Box::new(listener));
+    }
+
     /// The last vote that was saved. No other node has been told of a later one.
     pub fn vote(&self) -> Option<Vote> {
         self.tail.lock().vote

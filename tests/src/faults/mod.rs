@@ -53,10 +53,8 @@ impl Fault {
     fn goes_with(self, other: Fault) -> bool {
         // With one clock wrong and a right one away, a restarted cluster has no majority to set its time by.
         let confuses_time = |a: Fault, b: Fault| a == Fault::Clock && matches!(b, Fault::KillAll | Fault::Power);
-        self != other
-            && !(self.costs_a_voter() && other.costs_a_voter())
-            && !confuses_time(self, other)
-            && !confuses_time(other, self)
+        let costs_two_voters = self.costs_a_voter() && other.costs_a_voter();
+        self != other && !costs_two_voters && !confuses_time(self, other) && !confuses_time(other, self)
     }
 }
 

@@ -91,7 +91,8 @@ async fn garbage_on_the_peer_port_harms_nothing() {
     for garbage in [&b"GET / HTTP/1.1\r\n\r\n"[..], &[0xff; 64], &[0; 64]] {
         let mut stream = TcpStream::connect(cluster.nodes[0].peer_address()).await.unwrap();
         stream.write_all(garbage).await.unwrap();
-        assert_eq!(stream.read(&mut [0]).await.unwrap_or(0), 0);
+        // All that it gets is the challenge, and then the door.
+        assert!(stream.read_to_end(&mut Vec::new()).await.unwrap_or(0) < 64);
     }
     assert_consistent(&client).await;
 }

@@ -19,14 +19,14 @@ impl Shell {
         Shell(url.to_owned())
     }
 
-    fn command(&self, args: &[&str]) -> Command {
+    pub fn command(&self, args: &[&str]) -> Command {
         let mut command = Command::new(built("keelq").unwrap());
-        command.args(args).env("KEELQ_URL", &self.0).kill_on_drop(true);
+        command.args(args).envs((!self.0.is_empty()).then_some(("KEELQ_URL", &self.0))).kill_on_drop(true);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }
 
-    async fn feed(&self, args: &[&str], input: &[u8]) -> Output {
+    pub async fn feed(&self, args: &[&str], input: &[u8]) -> Output {
         let mut child = self.command(args).spawn().unwrap();
         child.stdin.take().unwrap().write_all(input).await.unwrap();
         timeout(PATIENCE, child.wait_with_output()).await.unwrap().unwrap()
@@ -47,7 +47,7 @@ impl Shell {
     }
 
     /// As `ok`, for arguments without spaces.
-    async fn run(&self, line: &str) -> String {
+    pub async fn run(&self, line: &str) -> String {
         self.ok(&Vec::from_iter(line.split(' '))).await
     }
 

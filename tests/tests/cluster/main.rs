@@ -1,5 +1,6 @@
 //! Tests on real processes, through the public API.
 
+mod access;
 mod api;
 mod client;
 mod command_line;
@@ -8,7 +9,9 @@ mod examples;
 mod failover;
 mod members;
 mod repeats;
+mod settings;
 mod waiting;
+mod workers;
 mod worst_day;
 
 use std::time::Duration;

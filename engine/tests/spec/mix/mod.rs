@@ -11,7 +11,7 @@ use std::collections::BTreeSet;
 
 use keelq_api::{Listen, Target};
 use keelq_engine::store::{Key, MemoryStore};
-use keelq_engine::{Arrival, Command, Op, Outcome, Reply, Span, Time, audit};
+use keelq_engine::{Arrival, Batch, Command, Op, Outcome, Reply, Span, Time, audit};
 
 use self::ledger::Ledger;
 use self::replicas::Checkpoint;
@@ -23,20 +23,24 @@ const STEPS: usize = 500;
 
 #[test]
 fn any_mix_of_ops_keeps_every_message_and_replica() {
-    seeds::each(4, |dice| {
-        let mut run = Run::new();
-        random::setup(dice).into_iter().for_each(|call| run.finish(call));
-        let mut checkpoints = Vec::new();
-        for _ in 0..STEPS {
-            run.step(dice);
-            if dice.percent(2) {
-                checkpoints.push(run.checkpoint());
-            }
+    seeds::each(4, |dice| drop(log(dice)));
+}
+
+/// The log of one run, which has been checked.
+pub fn log(dice: &mut Dice) -> Vec<(u64, Batch)> {
+    let mut run = Run::new();
+    random::setup(dice).into_iter().for_each(|call| run.finish(call));
+    let mut checkpoints = Vec::new();
+    for _ in 0..STEPS {
+        run.step(dice);
+        if dice.percent(2) {
+            checkpoints.push(run.checkpoint());
         }
-        run.dismantle();
-        checkpoints.push(run.checkpoint());
-        replicas::check(dice, &run.node.log, &run.replies, &checkpoints);
-    });
+    }
+    run.dismantle();
+    checkpoints.push(run.checkpoint());
+    replicas::check(dice, &run.node.log, &run.replies, &checkpoints);
+    std::mem::take(&mut run.node.log)
 }
 
 struct Run {
@@ -155,7 +159,7 @@ impl Run {
 
     fn catch_up(&mut self) {
         while self.node.is_due() {
-            self.apply(&Call::new("tick", "", ""), &Command { user: String::new(), key: None, op: Op::Tick }).unwrap();
+            self.apply(&Call::new("tick", "", ""), &Command::own(Op::Tick)).unwrap();
         }
     }
 

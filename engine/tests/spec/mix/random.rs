@@ -41,12 +41,18 @@ pub fn call(dice: &mut Dice, ledger: &Ledger) -> Call {
             let items = queues.map(|queue| json!({"queue": queue, "messages": messages(dice, ledger, queue, true)}));
             Call::new("pass-on", "", json!({"ack": receipts, "enqueue": items}))
         }
-        (23..27, _) => Call::new("ack", "", json!({"receipts": receipts, "txn": sometimes})),
+        (23..27, _) => {
+            Call::new("ack", "", json!({"receipts": receipts, "txn": sometimes, "late": dice.maybe(30, &[true])}))
+        }
         (27..32, _) => {
             let (action, delay) = (dice.pick(&["retry", "retry", "release", "reject"]), dice.maybe(15, &[0, 3]));
             Call::new("nack", "", json!({"receipts": receipts, "action": action, "delay": delay, "reason": "why"}))
         }
-        (32, _) => Call::new("extend", "", json!({"receipts": receipts, "lease": dice.maybe(70, &[1, 9])})),
+        (32, _) => Call::new(
+            "extend",
+            "",
+            json!({"receipts": receipts, "lease": dice.maybe(70, &[1, 9]), "late": dice.percent(30)}),
+        ),
         (33..40, _) | (40..50, None) => Call::new("begin", "", json!({"timeout": dice.pick(&[3, 10, 60])})),
         (40, Some(txn)) => Call::new("prolong", &txn, json!({"timeout": dice.maybe(50, &[1, 20])})),
         (41..46, Some(txn)) => Call::new("commit", &txn, ""),
@@ -186,6 +192,7 @@ fn create_queue(dice: &mut Dice, name: &str, percent_redirected: usize) -> Call 
 fn queue_settings(dice: &mut Dice, percent_redirected: usize) -> Value {
     json!({
         "max_retries": dice.pick(&[json!(0), json!(1), json!(2), json!("forever")]),
+        "max_deliveries": dice.maybe(15, &[1, 3]),
         "retry_delay": dice.pick(&[0, 0, 2]),
         "retention_time": dice.pick(&[json!(0), json!(0), json!(4), json!("forever")]),
         "dedup_window": dice.pick(&[0, 3, 300]),

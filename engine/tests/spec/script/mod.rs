@@ -32,7 +32,7 @@ use serde_json::json;
 
 use self::aliases::Aliases;
 use self::request::Request;
-use crate::call::{Answer, Flight, Next};
+use crate::call::{Answer, Call, Flight, Next};
 use crate::node::Node;
 
 fn directory() -> PathBuf {
@@ -85,7 +85,9 @@ impl<S: Store + 'static> Script<S> {
 
     fn call(&mut self, command: &goldenscript::Command, context: &Context) -> String {
         if let Some(txn) = command.consume_args().take_key("txn").filter(|txn| !self.aliases.knows(txn)) {
-            let id = self.node.ok("begin", "", json!({}))["txn"].take();
+            let user = command.consume_args().take_key("user").map(str::to_owned);
+            let begun = self.node.call(Call { user, ..Call::new("begin", "", json!({})) }).unwrap();
+            let id = serde_json::from_str::<serde_json::Value>(&begun).unwrap()["txn"].take();
             self.aliases.name(txn, serde_json::from_value(id).unwrap());
         }
         let (request, call) = Request::parse(command, context, &self.aliases);

@@ -136,7 +136,7 @@ fn value(field: &str, text: &str, aliases: &Aliases) -> String {
         "ack" => items().map(|name| aliases.receipt(name)).collect(),
         "cursor" if text == "last" => json!(aliases.cursor.as_ref().expect("a cursor")),
         _ if serde_json::from_str::<Value>(text).is_ok() => return text.into(),
-        "sort_list" | "recipients" => items().collect(),
+        "sort_list" | "recipients" | "roles" => items().collect(),
         _ => json!(repeated(text)),
     };
     json.to_string()

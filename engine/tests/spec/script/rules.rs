@@ -69,6 +69,7 @@ scripts! {
     a_staged_change_is_checked_at_commit
     a_subscriber_change_always_commits
     a_queue_reports_its_counts_and_oldest_age
+    a_queue_keeps_totals
 
     // Messages
     a_message_keeps_its_properties
@@ -196,4 +197,20 @@ scripts! {
     // Time manager
     a_stopped_time_manager_holds_timers_back
     holds_lapse_while_the_time_manager_is_stopped
+
+    // Who may do what
+    a_user_may_do_nothing_without_a_grant
+    aq_user_role_enqueues_and_dequeues_anywhere
+    a_grant_is_on_a_queue_or_a_schema
+    several_consumers_need_type_access
+    a_manager_keeps_out_of_other_schemas
+    another_tables_exception_queue_needs_enqueue
+    a_transaction_is_its_beginners
+    a_revocation_holds_at_once
+    sys_stays_an_administrator
+
+    // For the sake of SQS
+    a_late_ack_works_until_the_next_delivery
+    max_deliveries_counts_releases_too
+    a_purge_with_leased_takes_leased_messages_too
 }

@@ -1,0 +1,26 @@
+//! The question before messages are destroyed. Only a person at a terminal is asked.
+
+use std::io::{self, IsTerminal};
+
+use anyhow::{Result, ensure};
+
+use crate::output::tame;
+
+#[derive(clap::Args)]
+pub struct Consent {
+    /// Do not ask first
+    #[arg(short, long)]
+    yes: bool,
+}
+
+impl Consent {
+    pub fn ask(&self, question: &str) -> Result<()> {
+        if self.yes || !io::stdin().is_terminal() || !io::stderr().is_terminal() {
+            return Ok(());
+        }
+        eprint!("{} [y/N] ", tame(question));
+        let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
+        ensure!(["y", "yes"].contains(&&*answer.trim().to_lowercase()), "nothing was changed");
+        Ok(())
+    }
+}

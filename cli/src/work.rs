@@ -1,0 +1,106 @@
+//! `keelq work`: a program for each message.
+
+use std::ffi::OsString;
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use keelq_client::api::Seconds;
+use keelq_client::{Failure, Job, Verdict};
+use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use crate::context::Context;
+use crate::output::note;
+use crate::process::{Group, die_with_parent, termination};
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+The program gets the payload on its standard input, and KEELQ_MESSAGE_ID, KEELQ_MESSAGE_QUEUE and
+KEELQ_MESSAGE_ATTEMPTS. Exit code 0 acks, and any other nacks. It is killed if its lease is lost.
+
+Example:
+  keelq work thumbnails --concurrency 4 -- ./resize --width 200")]
+pub struct Args {
+    queue: String,
+    /// How many programs run at a time
+    #[arg(long, value_name = "COUNT", default_value_t = 1)]
+    concurrency: usize,
+    /// Whose messages, on a queue with several consumers
+    #[arg(long)]
+    consumer: Option<String>,
+    /// Only messages that meet it, such as "headers.region = 'eu'"
+    #[arg(long)]
+    condition: Option<String>,
+    /// How soon its messages come back if this process dies [default: the queue's lease]
+    #[arg(long, value_name = "DURATION")]
+    lease: Option<Seconds>,
+    /// The program and its arguments; no shell reads them
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+pub async fn run(
+    Args { queue, concurrency, consumer, condition, lease, command }: Args,
+    context: &Context,
+) -> Result<()> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).with_target(false).with_level(false).init();
+    let (stopping, (cannot_run, mut why)) = (CancellationToken::new(), mpsc::unbounded_channel());
+    let stop = stopping.clone();
+    let worker = context.client().await?.queue(queue).work(concurrency, move |job| {
+        let child = start(&command, &job).map_err(|error| {
+            stop.cancel();
+            cannot_run.send(anyhow!("cannot run {}: {error}", command[0].display()))
+        });
+        async move {
+            match child {
+                Ok(child) => finish(child, &job).await,
+                // The message is not at fault, and no other would fare better.
+                Err(_) => Ok(Verdict::Snooze(Duration::ZERO)),
+            }
+        }
+    });
+    let worker = consumer.into_iter().fold(worker, |worker, name| worker.consumer(name));
+    let worker = condition.into_iter().fold(worker, |worker, condition| worker.condition(condition));
+    let worker = lease.into_iter().fold(worker, |worker, lease| worker.lease(lease.0));
+    let asked_twice = async {
+        termination()?.await;
+        let again = termination()?;
+        stopping.cancel();
+        note("Finishing what is running. Press Ctrl-C again to kill it.");
+        again.await;
+        bail!("interrupted; the messages come back when their leases end")
+    };
+    tokio::select! {
+        biased;
+        interrupted = asked_twice => interrupted,
+        result = worker.until(stopping.clone().cancelled_owned()) => why.try_recv().map_or(Ok(result?), Err),
+    }
+}
+
+fn start(argv: &[OsString], job: &Job) -> std::io::Result<Group> {
+    let mut command = Command::new(&argv[0]);
+    command.args(&argv[1..]).stdin(Stdio::piped());
+    command.env("KEELQ_MESSAGE_ID", job.id.to_string()).env("KEELQ_MESSAGE_QUEUE", &job.queue);
+    command.env("KEELQ_MESSAGE_ATTEMPTS", job.attempts.to_string());
+    Group::spawn(die_with_parent(&mut command))
+}
+
+async fn finish(mut child: Group, job: &Job) -> Result<Verdict, Failure> {
+    let stdin = child.0.stdin.take();
+    let feeding = async {
+        // A program need not read its input.
+        if let Some(mut stdin) = stdin {
+            stdin.write_all(&job.bytes()).await.ok();
+        }
+        std::future::pending().await
+    };
+    let status = tokio::select! {
+        status = child.0.wait() => status?,
+        status = feeding => status,
+        () = job.lost() => return Err("its lease was lost".into()),
+    };
+    if status.success() { Ok(Verdict::Done) } else { Err(format!("the program ended with {status}").into()) }
+}

@@ -1,0 +1,30 @@
+"""The Python client of keelq.
+
+It finds and follows the leader, and gives every write an idempotency key under which it repeats the call through a
+failover. `Client` and `AsyncClient` have the same calls. Options have the names of the HTTP API's fields.
+"""
+
+from . import errors
+from ._client import AsyncClient, Client
+from ._handles import Queue, Table, User
+from ._messages import Delivery, Dequeued, Message
+from ._transaction import Transaction
+from ._worker import Job, PassOn, Reject, Snooze, Verdict
+
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "Delivery",
+    "Dequeued",
+    "Job",
+    "Message",
+    "PassOn",
+    "Queue",
+    "Reject",
+    "Snooze",
+    "Table",
+    "Transaction",
+    "User",
+    "Verdict",
+    "errors",
+]

@@ -1,0 +1,222 @@
+//! The worker loop: it fetches as much as it has room for, runs a handler on each, and settles.
+
+mod job;
+mod leases;
+
+use std::any::Any;
+use std::future::{IntoFuture, pending};
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use keelq_api::{Code, Dequeue, Uuid, limits};
+use tokio::sync::{Semaphore, mpsc};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+pub use job::{Failure, Job, Verdict};
+use leases::Leases;
+
+use crate::{Client, Error, Queue, Result};
+
+const BACKOFF: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(2));
+/// How long a stopping worker tries to give back what it has not begun. That comes back by itself, too.
+const FAREWELL: Duration = Duration::from_secs(5);
+
+type Handler = Box<dyn Fn(Job) -> BoxFuture<'static, Result<Verdict, Failure>> + Send + Sync>;
+
+/// Made by [`Queue::work`]. Awaiting it runs it, until it is told to stop or its dequeue is refused for good.
+///
+/// While the queue is stopped or the cluster is away, it backs off and says so through `tracing`.
+#[must_use = "a worker runs when it is awaited"]
+pub struct Worker {
+    client: Client,
+    queue: Queue,
+    handler: Handler,
+    concurrency: usize,
+    prefetch: usize,
+    request: Dequeue,
+    until: BoxFuture<'static, ()>,
+}
+
+/// What the tasks of a running worker share.
+struct Shift {
+    queue: Queue,
+    handler: Handler,
+    leases: Leases,
+    turns: Semaphore,
+    stopping: CancellationToken,
+}
+
+impl Worker {
+    pub(crate) fn new(client: Client, queue: Queue, concurrency: usize, handler: Handler) -> Self {
+        Worker {
+            client,
+            queue,
+            handler,
+            concurrency,
+            prefetch: 0,
+            request: Dequeue::default(),
+            until: Box::pin(pending()),
+        }
+    }
+
+    /// Whose messages to take, on a queue with several consumers.
+    pub fn consumer(mut self, consumer: impl Into<String>) -> Self {
+        self.request.consumer = Some(consumer.into());
+        self
+    }
+
+    /// Takes only messages that meet a condition.
+    pub fn condition(mut self, condition: impl Into<String>) -> Self {
+        self.request.condition = Some(condition.into());
+        self
+    }
+
+    /// In place of the queue's `lease`. It is how soon a dead worker's messages come back, and no limit on a handler.
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.request.lease = Some(lease.into());
+        self
+    }
+
+    /// Holds this many messages beyond those that are running. It speeds short jobs up, and keeps them from other workers.
+    pub fn prefetch(self, prefetch: usize) -> Self {
+        Worker { prefetch, ..self }
+    }
+
+    /// Stops when `signal` ends: what is running is finished, and the rest is released.
+    pub fn until(self, signal: impl Future + Send + 'static) -> Self {
+        Worker { until: Box::pin(signal.map(drop)), ..self }
+    }
+
+    async fn run(self) -> Result<()> {
+        let Worker { client, queue, handler, concurrency, prefetch, mut request, mut until } = self;
+        let room = concurrency.saturating_add(prefetch);
+        if concurrency == 0 || room > limits::MESSAGES_PER_CALL {
+            return Err(Error::Invalid(
+                "a worker's concurrency is at least 1, and with its prefetch at most 10000".into(),
+            ));
+        }
+        let lease = tokio::select! {
+            info = persist(|_| queue.info()) => *request.lease.get_or_insert(info?.lease),
+            () = &mut until => return Ok(()),
+        };
+        let (leases, stopping) = (Leases::new(client, lease.0), CancellationToken::new());
+        let shift = Arc::new(Shift { queue, handler, leases, turns: Semaphore::new(concurrency), stopping });
+        let (done, acks) = mpsc::unbounded_channel();
+        let working = async {
+            let (result, ()) = tokio::join!(shift.fetch_all(request, room, done), shift.leases.ack_all(acks));
+            timeout(FAREWELL, shift.leases.release_all()).await.ok();
+            result
+        };
+        let keeping = async { tokio::join!(shift.leases.keep(), until.map(|()| shift.stopping.cancel())) };
+        tokio::select! {
+            result = working => result,
+            _ = keeping => Ok(()),
+        }
+    }
+}
+
+impl IntoFuture for Worker {
+    type Output = Result<()>;
+    type IntoFuture = BoxFuture<'static, Result<()>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(self.run())
+    }
+}
+
+impl Shift {
+    /// Returns once it has stopped fetching, and every handler has ended.
+    async fn fetch_all(
+        self: &Arc<Self>,
+        request: Dequeue,
+        room: usize,
+        done: mpsc::UnboundedSender<String>,
+    ) -> Result<()> {
+        let (room, mut tasks) = (Arc::new(Semaphore::new(room)), JoinSet::new());
+        let result = loop {
+            let Some(Ok(mut free)) = self.stopping.run_until_cancelled(room.clone().acquire_owned()).await else {
+                break Ok(());
+            };
+            room.clone().try_acquire_many_owned(room.available_permits() as u32).map(|more| free.merge(more)).ok();
+            match self.fetch(Dequeue { max: Some(free.num_permits()), ..request.clone() }).await {
+                Ok(messages) => messages.into_iter().for_each(|message| {
+                    tasks.spawn(self.clone().handle(self.leases.hold(message, free.split(1)), done.clone()));
+                }),
+                Err(error) => break Err(error),
+            }
+            while tasks.try_join_next().is_some() {}
+        };
+        self.stopping.cancel();
+        while tasks.join_next().await.is_some() {}
+        result
+    }
+
+    async fn fetch(&self, request: Dequeue) -> Result<Vec<crate::Delivery>> {
+        let key = Uuid::new_v4().to_string();
+        let call = || self.queue.dequeue_with(request.clone());
+        let waiting = persist(|is_repeat| if is_repeat { call().repeat(&key) } else { call().key(&key) }.into_future());
+        let reply = match self.stopping.run_until_cancelled(waiting).await {
+            // The refusal of a repeat is final for its key.
+            Some(Err(error)) if error.code() == Some(Code::DequeueDisabled) => Default::default(),
+            Some(reply) => reply?,
+            // Messages may be on their way. They are collected so as to be released.
+            None => timeout(FAREWELL, call().wait(Duration::ZERO).repeat(&key))
+                .await
+                .ok()
+                .and_then(Result::ok)
+                .unwrap_or_default(),
+        };
+        Ok(reply.messages)
+    }
+
+    async fn handle(self: Arc<Self>, job: Job, done: mpsc::UnboundedSender<String>) {
+        let turn = self.stopping.run_until_cancelled(self.turns.acquire()).await;
+        if turn.is_none() || self.stopping.is_cancelled() {
+            return;
+        }
+        let (id, receipt) = (job.id, job.receipt.clone().unwrap_or_default());
+        let verdict = match job.is_lost() {
+            true => Err("its lease was lost before its turn".to_owned()),
+            false => match AssertUnwindSafe(async { (self.handler)(job).await }).catch_unwind().await {
+                Ok(result) => result.map_err(|failure| explain(&*failure)),
+                Err(panic) => Err(format!("the handler panicked: {}", words_of(&*panic))),
+            },
+        };
+        drop(turn);
+        verdict.as_ref().inspect_err(|reason| tracing::warn!("message {id} failed: {}", reason.escape_debug())).ok();
+        self.leases.settle(receipt, verdict, &done).await;
+    }
+}
+
+/// Makes a call until the cluster is back and the queue is started. It is told whether a try is in doubt.
+async fn persist<T, F: Future<Output = Result<T>>>(call: impl Fn(bool) -> F) -> Result<T> {
+    let (mut pause, mut is_in_doubt) = (BACKOFF.0, false);
+    loop {
+        let error = match call(is_in_doubt).await {
+            Err(error @ (Error::Unreachable(_) | Error::OutcomeUnknown { .. })) => error,
+            Err(error) if error.code() == Some(Code::Overloaded) => error,
+            Err(error) if error.code() == Some(Code::DequeueDisabled) && !is_in_doubt => error,
+            result => return result,
+        };
+        if pause == BACKOFF.0 {
+            tracing::warn!("waiting, because {error}");
+        }
+        is_in_doubt |= error.is_outcome_unknown();
+        sleep(pause.mul_f64(rand::random_range(0.5..1.0))).await;
+        pause = BACKOFF.1.min(pause * 2);
+    }
+}
+
+/// An error with its causes.
+fn explain(error: &dyn std::error::Error) -> String {
+    Vec::from_iter(std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string)).join(": ")
+}
+
+fn words_of(panic: &(dyn Any + Send)) -> &str {
+    panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied()).unwrap_or("no text")
+}

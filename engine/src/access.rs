@@ -1,0 +1,198 @@
+//! Who may do what.
+//!
+//! Queries and apply make the same checks. A query's come first, so that a refusal tells nothing of
+//! what the caller may not see. Apply's count, so that a revocation holds from its place in the log.
+
+use std::sync::Arc;
+
+use keelq_api::{Code, Name, Privilege, Problem};
+use serde::{Deserialize, Serialize};
+
+use crate::Fault;
+use crate::command::{Change, Home};
+use crate::error::Result;
+use crate::keys::key;
+use crate::model::{Digest, Queue, QueueId, Setting, Table, TableId, TableSetting, Txn, User};
+use crate::view::View;
+
+/// The user that always exists, and that makes every call while authentication is off.
+pub const SYS: &str = "sys";
+
+/// Who makes a call. The default is the cluster itself.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Caller {
+    pub user: String,
+    /// What it proved that by. The call is refused once this has been revoked.
+    pub credential: Option<Digest>,
+}
+
+impl Caller {
+    /// A user who has nothing to prove.
+    pub fn named(user: &str) -> Self {
+        Caller { user: user.to_owned(), credential: None }
+    }
+}
+
+/// A caller, as the state knows it.
+#[derive(Clone)]
+pub enum Rights {
+    /// It is the cluster itself, or authentication is off.
+    All,
+    Of(Arc<User>),
+    Revoked,
+}
+
+/// The refusal of a caller that has not shown who it is.
+pub fn unauthenticated() -> Problem {
+    Code::Unauthenticated
+        .because("the token is missing, wrong or revoked; send one as Authorization: Bearer, or --token")
+}
+
+impl View<'_> {
+    pub fn act_as(&mut self, caller: &Caller) -> Result<(), Fault> {
+        self.rights = Rights::All;
+        if self.meta.requires_auth && !caller.user.is_empty() {
+            let user = self.row::<User>(&key!(User, caller.user.to_ascii_lowercase()))?;
+            let is_proven =
+                |user: &User| caller.credential.is_none_or(|by| user.credentials.iter().any(|it| it.digest() == by));
+            self.rights = user.filter(is_proven).map_or(Rights::Revoked, |user| Rights::Of(user.into()));
+        }
+        Ok(())
+    }
+
+    /// The user whose rights limit the call, if any do.
+    pub fn user(&self) -> Result<Option<&User>, Problem> {
+        match &self.rights {
+            Rights::All => Ok(None),
+            Rights::Of(user) => Ok(Some(user)),
+            Rights::Revoked => Err(unauthenticated()),
+        }
+    }
+
+    /// With no privilege, whether the caller has any on the name.
+    pub fn may(&self, privilege: Option<Privilege>, name: &Name) -> bool {
+        self.user().is_ok_and(|user| user.is_none_or(|user| user.may(privilege, name)))
+    }
+
+    pub fn allow(&self, privilege: impl Into<Option<Privilege>>, name: &Name) -> Result<(), Problem> {
+        let privilege = privilege.into();
+        let Some(User { name: user, .. }) = self.user()?.filter(|user| !user.may(privilege, name)) else {
+            return Ok(());
+        };
+        let (lack, cure) =
+            privilege.map_or(("a grant", "dequeue"), |privilege| (privilege.as_str(), privilege.as_str()));
+        let cure = format!("an administrator can run: keelq user grant {user} {cure} --queue {name}");
+        Err(Code::Forbidden.because(format!("user \"{user}\" lacks {lack} on \"{name}\"; {cure}")))
+    }
+
+    pub fn is_administrator(&self) -> bool {
+        self.user().is_ok_and(|user| user.is_none_or(User::is_administrator))
+    }
+
+    pub fn allow_administrator(&self) -> Result<(), Problem> {
+        let Some(user) = self.user()?.filter(|user| !user.is_administrator()) else { return Ok(()) };
+        Err(Code::Forbidden.because(format!("this needs aq_administrator_role, which user \"{}\" lacks", user.name)))
+    }
+
+    /// A queue on which the caller has a privilege.
+    pub fn queue_for(&mut self, privilege: impl Into<Option<Privilege>>, name: &Name) -> Result<Arc<Queue>> {
+        self.allow(privilege, name)?;
+        self.queue_named(name)
+    }
+
+    /// Whether the caller may use the table's name, or one of its queues.
+    pub fn may_see_table(&mut self, table: &Table) -> Result<bool, Fault> {
+        if self.may(None, &table.name) {
+            return Ok(true);
+        }
+        Ok(self.queues_in(table.id)?.iter().any(|queue| self.may(None, &queue.name)))
+    }
+
+    pub fn queues_in(&mut self, table: TableId) -> Result<Vec<Arc<Queue>>, Fault> {
+        let ids: Vec<QueueId> = self.rows(&key!(TableQueue, table), &[], usize::MAX)?;
+        ids.into_iter().map(|id| self.sure_queue(id)).collect()
+    }
+
+    pub fn owns(&self, txn: &Txn) -> bool {
+        self.user().is_ok_and(|user| user.is_none_or(|user| user.name.as_str().eq_ignore_ascii_case(&txn.owner)))
+    }
+
+    pub fn allow_owner(&self, txn: &Txn) -> Result<(), Problem> {
+        self.user()?;
+        let detail = || format!("transaction {} is another user's; begin one of your own", txn.id);
+        if self.owns(txn) { Ok(()) } else { Err(Code::Forbidden.because(detail())) }
+    }
+
+    /// Sending failures to another table is a way to enqueue there.
+    pub fn allow_exception_queue(&mut self, target: &Name, table: Option<TableId>) -> Result<()> {
+        if self.may(Some(Privilege::Enqueue), target)
+            || self.find_queue(target)?.is_some_and(|it| Some(it.table) == table)
+        {
+            return Ok(());
+        }
+        Ok(self.allow(Privilege::Enqueue, target).map_err(|problem| problem.at("exception_queue"))?)
+    }
+
+    pub fn allow_change(&mut self, change: &Change) -> Result<()> {
+        if self.is_administrator() {
+            return Ok(());
+        }
+        self.allow(Privilege::Manage, change.subject())?;
+        let is_multiple =
+            |settings: &[_]| settings.iter().any(|it| matches!(it, TableSetting::MultipleConsumers(true)));
+        let (settings, table, needs_types) = match change {
+            Change::CreateTable { settings, .. } => (&[][..], None, is_multiple(settings)),
+            Change::DropTable { name, .. } => return self.allow_table_drop(name),
+            Change::CreateQueue(new) => match &new.home {
+                Home::Own(settings) => {
+                    (&new.settings[..], self.find_table(&new.name)?.map(|it| it.id), is_multiple(settings))
+                }
+                Home::Table(name) => {
+                    if !name.schema().eq_ignore_ascii_case(new.name.schema()) {
+                        self.allow(Privilege::Manage, name)?;
+                    }
+                    let table = self.find_table(name)?;
+                    (&new.settings[..], table.as_ref().map(|it| it.id), table.is_some_and(|it| it.multiple_consumers))
+                }
+            },
+            Change::AlterQueue { name, settings } => (&settings[..], self.find_queue(name)?.map(|it| it.table), false),
+            Change::Subscribe { .. } | Change::Unsubscribe { .. } => (&[][..], None, true),
+            Change::AlterTable { .. } | Change::DropQueue { .. } => return Ok(()),
+        };
+        for setting in settings {
+            if let Setting::ExceptionQueue(Some(target)) = setting {
+                self.allow_exception_queue(target, table)?;
+            }
+        }
+        let Some(User { name, .. }) = self.user()?.filter(|user| needs_types && !user.has_type_access()) else {
+            return Ok(());
+        };
+        let cure = format!("an administrator can run: keelq user grant {name} type_access");
+        Err(Code::Forbidden
+            .because(format!("several consumers need type_access, which user \"{name}\" lacks; {cure}"))
+            .into())
+    }
+
+    /// It takes its queues along.
+    fn allow_table_drop(&mut self, name: &Name) -> Result<()> {
+        let table = self.table_named(name)?;
+        let queues = self.queues_in(table.id)?;
+        let mut others = queues.iter().filter(|queue| queue.id != table.exception_queue);
+        Ok(others.try_for_each(|queue| self.allow(Privilege::Manage, &queue.name))?)
+    }
+}
+
+impl Change {
+    /// The table or the queue that it changes.
+    fn subject(&self) -> &Name {
+        match self {
+            Change::CreateTable { name, .. }
+            | Change::AlterTable { name, .. }
+            | Change::DropTable { name, .. }
+            | Change::AlterQueue { name, .. }
+            | Change::DropQueue { name, .. } => name,
+            Change::CreateQueue(new) => &new.name,
+            Change::Subscribe { queue, .. } | Change::Unsubscribe { queue, .. } => queue,
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! A user, with all that it may do and all that proves who it is.
+
+use std::collections::BTreeSet;
+
+use keelq_api::{Consumer, Name, Privilege, UserRole};
+use serde::{Deserialize, Serialize};
+
+use super::Digest;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct User {
+    pub name: Consumer,
+    pub roles: BTreeSet<UserRole>,
+    pub grants: Vec<Grant>,
+    pub credentials: Vec<Credential>,
+}
+
+/// It goes by name, so it may be given before its queue is made, and outlasts that.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Grant {
+    pub privilege: Privilege,
+    pub scope: Scope,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Scope {
+    /// For `type_access`.
+    Everywhere,
+    Schema(Consumer),
+    Queue(Name),
+}
+
+/// Several share an id if their making was repeated: each try has a secret of its own.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Credential {
+    pub id: String,
+    pub proof: Proof,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Proof {
+    /// The token's BLAKE3 hash.
+    Token([u8; 32]),
+    /// A signing secret, encrypted under a key that only the nodes have.
+    AccessKey(Vec<u8>),
+}
+
+impl Credential {
+    /// What it is found by.
+    pub fn digest(&self) -> Digest {
+        match self.proof {
+            Proof::Token(hash) => blake3::Hash::from(hash).into(),
+            Proof::AccessKey(_) => access_key_digest(&self.id),
+        }
+    }
+}
+
+/// No token has the same digest, so knowing a key's id proves nothing.
+pub fn access_key_digest(id: &str) -> Digest {
+    blake3::Hash::from(blake3::derive_key("keelq access key id", id.as_bytes())).into()
+}
+
+impl User {
+    pub fn new(name: Consumer) -> Self {
+        User { name, roles: BTreeSet::new(), grants: Vec::new(), credentials: Vec::new() }
+    }
+
+    pub fn is_administrator(&self) -> bool {
+        self.roles.contains(&UserRole::Administrator)
+    }
+
+    /// Whether it has a privilege on a name. With none, whether it has any.
+    pub fn may(&self, wanted: Option<Privilege>, name: &Name) -> bool {
+        let includes = |privilege| wanted.is_none_or(|wanted| privilege == wanted || privilege == Privilege::Manage);
+        let covers = |scope: &Scope| match scope {
+            Scope::Everywhere => false,
+            Scope::Schema(schema) => schema.as_str().eq_ignore_ascii_case(name.schema()),
+            Scope::Queue(queue) => queue == name,
+        };
+        self.is_administrator()
+            || (self.roles.contains(&UserRole::User) && wanted != Some(Privilege::Manage))
+            || self.grants.iter().any(|grant| includes(grant.privilege) && covers(&grant.scope))
+    }
+
+    pub fn has_type_access(&self) -> bool {
+        self.is_administrator() || self.grants.iter().any(|grant| grant.privilege == Privilege::TypeAccess)
+    }
+}

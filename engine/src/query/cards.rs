@@ -1,0 +1,129 @@
+//! For a front door whose protocol says more about a queue than the model does. It keeps that in the queue's notes.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use keelq_api::{self as api, PayloadType, Problem, Uuid, limits};
+
+use super::{Reader, changes, fields};
+use crate::command::{Change, Receipt};
+use crate::error::Result;
+use crate::keys::key;
+use crate::model::{LaneId, Queue, QueueId, Setting, Time, Uid};
+use crate::view::View;
+use crate::{Fault, Op};
+
+/// A queue without its counts, which makes it cheap enough to read for every call.
+#[derive(Clone, Debug)]
+pub struct Card {
+    pub name: String,
+    pub is_exception: bool,
+    pub payload_type: PayloadType,
+    pub max_payload_bytes: u64,
+    pub lease: Duration,
+    pub delay: Duration,
+    pub max_age: Option<Duration>,
+    pub exception_queue: Option<String>,
+    /// By `max_deliveries` or by `max_retries`, whichever allows fewer.
+    pub most_deliveries: Option<u32>,
+    pub tags: BTreeMap<String, String>,
+    pub notes: BTreeMap<String, String>,
+    pub created: Time,
+    /// When a setting last changed, tags and notes aside.
+    pub altered: Time,
+    lane: Option<LaneId>,
+}
+
+/// Changes to a queue. A tag or a note with no value is removed, and those that are not named stay.
+#[derive(Clone, Debug, Default)]
+pub struct Amendment {
+    pub options: api::QueueOptions,
+    pub tags: Vec<(String, Option<String>)>,
+    pub notes: Vec<(String, Option<String>)>,
+}
+
+impl Card {
+    /// Whether a text is a receipt of this queue, stale or not.
+    pub fn has_issued(&self, receipt: &str) -> bool {
+        Receipt::from_text(receipt).is_some_and(|receipt| Some(receipt.lane) == self.lane)
+    }
+}
+
+impl Reader<'_> {
+    /// The card of a queue on which the caller has any grant.
+    pub fn card(&self, name: &str) -> Result<Card> {
+        let name = name.parse()?;
+        self.read(|view| {
+            let queue = view.queue_for(None, &name)?;
+            Ok(card(view, &queue)?)
+        })
+    }
+
+    /// A page of the cards that are wanted, and the cursor of the next.
+    pub fn cards(&self, page: &api::Paging, is_wanted: impl Fn(&Card) -> bool) -> Result<(Vec<Card>, Option<String>)> {
+        self.page('q', &key!(QueueName), page.limit, &page.cursor, |view, id: QueueId| {
+            let queue = view.sure_queue(id)?;
+            Ok(view.may(None, &queue.name).then(|| card(view, &queue)).transpose()?.filter(&is_wanted))
+        })
+    }
+
+    /// Whether the message that a receipt was given for is still in its queue, held or not.
+    pub fn is_still_there(&self, receipt: &str) -> Result<bool> {
+        let Some(Receipt { lane, place, .. }) = Receipt::from_text(receipt) else { return Ok(false) };
+        self.read(|view| {
+            Ok(view.entry_at(lane, &place)?.is_some_and(|entry| entry.stage() != crate::model::Stage::Processed))
+        })
+    }
+}
+
+fn card(view: &mut View, queue: &Queue) -> Result<Card, Fault> {
+    let (table, settings) = (view.table(queue.table)?, queue.settings.clone());
+    let tries = settings.max_retries.map(|retries| retries.saturating_add(1));
+    Ok(Card {
+        name: queue.name.to_string(),
+        is_exception: queue.is_exception,
+        payload_type: table.payload_type,
+        max_payload_bytes: table.max_payload_bytes,
+        lease: settings.lease.into(),
+        delay: settings.delay.into(),
+        max_age: settings.max_age.map(Into::into),
+        exception_queue: settings.exception_queue.map(|name| name.to_string()),
+        most_deliveries: tries.into_iter().chain(settings.max_deliveries).min(),
+        tags: settings.tags,
+        notes: settings.notes,
+        created: queue.created,
+        altered: queue.altered,
+        lane: queue.sole_lane,
+    })
+}
+
+impl Amendment {
+    /// Creates a queue the short way, with these settings.
+    pub fn create(&self, name: &str) -> Result<Op, Problem> {
+        self.add_to(changes::create_queue(name, &self.options, Default::default())?)
+    }
+
+    /// Alters a queue.
+    pub fn alter(&self, name: &str) -> Result<Op, Problem> {
+        self.add_to(changes::alter_queue(name, &self.options, Default::default())?)
+    }
+
+    fn add_to(&self, mut op: Op) -> Result<Op, Problem> {
+        let settings = match &mut op {
+            Op::Change { change: Change::CreateQueue(new), .. } => &mut new.settings,
+            Op::Change { change: Change::AlterQueue { settings, .. }, .. } => settings,
+            _ => return Ok(op),
+        };
+        for (name, value) in &self.tags {
+            fields::label("tags", Some(name))?;
+            settings.push(Setting::Tag(name.clone(), fields::text("tags", value.as_deref(), limits::TEXT_CHARS)?));
+        }
+        settings.extend(self.notes.iter().cloned().map(|(name, value)| Setting::Note(name, value)));
+        Ok(op)
+    }
+}
+
+/// A number that is greater for each message that is enqueued later.
+pub fn sequence_of(id: Uuid) -> u64 {
+    Uid::from(id).seq().0
+}

@@ -1,0 +1,69 @@
+//! Pins machine version 1: a recorded log must give the replies and the state that it gave then, byte for byte.
+//!
+//! The log is that of the random mix, and of some changes to users. If this fails, replicas of two releases would
+//! diverge. Once a version is released its file never changes, and the change needs a new machine version.
+//! `RECORD=1` writes the file of the version that is being made.
+
+use keelq_engine::store::MemoryStore;
+use keelq_engine::{Batch, Command, Digest, Effects, MACHINE_VERSION, Op, audit, codec, query};
+use serde_json::json;
+
+use crate::call::Call;
+use crate::node::Node;
+use crate::{mix, seeds};
+
+type Log = Vec<(u64, Batch)>;
+/// Each log, with the hash after each of its entries.
+type Recording = Vec<(Log, Vec<Digest>)>;
+
+#[test]
+fn a_recorded_log_gives_the_same_replies_and_state() {
+    let path = |version| format!("{}/tests/recorded/machine-{version}", env!("CARGO_MANIFEST_DIR"));
+    if std::env::var_os("RECORD").is_some() {
+        let logs = (0..3).map(|seed| mix::log(&mut seeds::Dice::new(seed))).chain([users()]);
+        let recording: Recording = logs.map(|log| (log.clone(), hashes(&log).collect())).collect();
+        std::fs::write(path(MACHINE_VERSION), codec::encode(&recording)).unwrap();
+    }
+    for version in 1..=MACHINE_VERSION {
+        let recording: Recording = codec::decode(&std::fs::read(path(version)).unwrap()).unwrap();
+        assert!(!recording.is_empty());
+        for (number, (log, recorded)) in recording.iter().enumerate() {
+            let first_change = hashes(log).zip(recorded).position(|(now, then)| now != *then);
+            assert_eq!(first_change, None, "version {version}, log {number}: this entry is applied in another way");
+        }
+    }
+}
+
+/// A refusal's words may change, and its code may not.
+fn hashes(log: &Log) -> impl Iterator<Item = Digest> {
+    let mut store = MemoryStore::default();
+    log.iter().map(move |(term, batch)| {
+        let replies = keelq_engine::apply(&mut store, *term, batch, &mut Effects::default()).unwrap();
+        let replies = Vec::from_iter(replies.into_iter().map(|reply| reply.map_err(|problem| problem.code.as_str())));
+        let rows = Vec::from_iter(audit::dump(&mut store).unwrap().into_iter().map(|(key, row)| (key.to_vec(), row)));
+        Digest::of(codec::encode(&(replies, rows)))
+    })
+}
+
+fn users() -> Log {
+    let mut node = Node::in_memory();
+    node.apply(&Command::own(Op::Upgrade(1))).unwrap();
+    node.ok("secure", "", json!({}));
+    node.ok("put-user", "ann", json!({"roles": ["aq_user_role"]}));
+    for grant in [json!({"privilege": "manage", "schema": "hr"}), json!({"privilege": "type_access"})] {
+        node.ok("grant", "ann", grant);
+    }
+    let token = keelq_api::Token { id: "id".into(), token: "secret".into() };
+    node.apply(&Command::own(query::add_token("ann", &token).unwrap())).unwrap();
+    node.apply(&Command::own(query::add_access_key("ann", "key", vec![1, 2]).unwrap())).unwrap();
+    for queue in ["hr.allowed", "refused"] {
+        let settings = json!({"payload_type": "json", "payload_schema": {"type": "object"}, "tags": {"a": "b"}});
+        node.call(Call { user: Some("ann".into()), ..Call::new("create-queue", queue, settings) }).ok();
+    }
+    let pairs = vec![("a".to_owned(), None), ("c".to_owned(), Some("d".to_owned()))];
+    let amendment = query::Amendment { tags: pairs.clone(), notes: pairs, ..Default::default() };
+    node.apply(&Command::own(amendment.alter("hr.allowed").unwrap())).unwrap();
+    node.ok("revoke", "ann", json!({"privilege": "dequeue", "queue": "jobs"}));
+    node.ok("drop-user", "ann", json!({}));
+    node.log
+}

@@ -1,0 +1,194 @@
+// A queue's messages and its exceptions, from its table's view. Looking changes nothing.
+
+import { get, post, queuePath } from "./api.js";
+import {
+  badge,
+  button,
+  count,
+  deeds,
+  fields,
+  fill,
+  form,
+  h,
+  queueLink,
+  quiet,
+  row,
+  section,
+  span,
+  table,
+  time,
+} from "./dom.js";
+
+const PAGE = 20;
+const COLOURS = { waiting: "amber", ready: "blue", held: "green", processed: "quiet", expired: "red" };
+
+function view(queue, query) {
+  return get(`tables/${encodeURIComponent(queue.table)}/messages`, { queue: queue.name, limit: PAGE, ...query });
+}
+
+function text({ payload, payload_base64 }, indent) {
+  if (payload_base64 === undefined)
+    return typeof payload === "string" ? payload : JSON.stringify(payload, null, indent);
+  try {
+    return new TextDecoder("utf-8", { fatal: true }).decode(
+      Uint8Array.from(atob(payload_base64), (c) => c.charCodeAt(0)),
+    );
+  } catch {
+    return `base64: ${payload_base64}`;
+  }
+}
+
+function show(message) {
+  const { payload, payload_base64, exception, ...properties } = message;
+  const dialog = h(
+    "dialog",
+    { className: "message", ariaLabel: "Message", onclose: () => dialog.remove() },
+    row(h("h2", { className: "grow" }, "Message"), h("button", { onclick: () => dialog.close() }, "Close")),
+    h("pre", { tabIndex: 0 }, text(message, 2)),
+    fields(properties),
+    exception && [h("h2", {}, "Exception"), fields(exception)],
+  );
+  document.body.append(dialog);
+  dialog.showModal();
+}
+
+/** It is what tells one row's buttons from another's. */
+const label = ({ id, consumer }) => (consumer ? `${id} for ${consumer}` : id);
+
+async function redrive(queue, selection) {
+  return `Redrove ${count((await post(`${queuePath(queue)}/redrive`, selection)).count)}.`;
+}
+
+function actions(message) {
+  const { id, queue, consumer, exception, state } = message;
+  const again = button("Redrive", () => redrive(queue, { msgids: [id], consumer }), {
+    name: `Redrive ${label(message)}`,
+  });
+  const open = h("button", { ariaLabel: `Show ${label(message)}`, onclick: () => show(message) }, "Show");
+  return [(exception || state === "processed") && !message.held_until && again, " ", open];
+}
+
+const PAYLOAD = ["Payload", (it) => h("code", {}, text(it).slice(0, 200))];
+const ATTEMPTS = ["Attempts", (it) => count(it.attempts), "number"];
+const CONSUMER = ["Consumer", (it) => it.consumer];
+const ACTIONS = ["", actions, "number"];
+const why = ({ exception }) => (exception ? [badge(exception.reason, "red"), " ", exception.detail] : null);
+const where = (messages, has, column) => (messages.some(has) ? [column] : []);
+
+/**
+ * A page has whole payloads, and a condition may read the whole queue. So it is read again only after a deed, or
+ * when the queue has changed and the last reading was cheap.
+ */
+function sparingly(read) {
+  let [seen, next, deedsSeen] = [null, 0, 0];
+  const now = async (...given) => {
+    const began = performance.now();
+    await read(...given);
+    next = began + 50 * (performance.now() - began);
+  };
+  const onChange = (state, ...given) => {
+    if (deeds === deedsSeen && (state === seen || performance.now() < next)) return null;
+    [seen, deedsSeen] = [state, deeds];
+    return now(...given);
+  };
+  return onChange;
+}
+
+const stateOf = (queues) => JSON.stringify(queues.map(({ counts, totals }) => [counts, totals]));
+
+export function messagesOf() {
+  const rows = h("div");
+  const state = h(
+    "select",
+    {},
+    h("option", { value: "" }, "any"),
+    ["waiting", "ready", "processed", "expired"].map((name) => h("option", {}, name)),
+  );
+  const condition = h("input", { placeholder: "headers.region = 'eu' AND priority < 3" });
+  let [filters, cursors] = [{}, []];
+
+  const reading = sparingly(async (queue) => {
+    try {
+      const { messages, cursor } = await view(queue, { ...filters, cursor: cursors.at(-1) });
+      const stateOfRow = (it) => (it.held_until ? "held" : it.state);
+      const columns = [
+        ["Enqueued", (it) => time(it.enqueue_time)],
+        ["State", (it) => badge(stateOfRow(it), COLOURS[stateOfRow(it)])],
+        ...where(messages, (it) => it.consumer, CONSUMER),
+        ["Priority", (it) => String(it.priority), "number"],
+        ATTEMPTS,
+        ...where(messages, (it) => it.exception, ["Exception", why]),
+        PAYLOAD,
+        ACTIONS,
+      ];
+      const turn = (name, to) =>
+        button(name, () => {
+          cursors = to;
+        });
+      const paging = row(
+        cursors.length > 0 && turn("Previous", cursors.slice(0, -1)),
+        cursor && turn("Next", [...cursors, cursor]),
+      );
+      fill(
+        rows,
+        table(columns, messages, filters.state || filters.condition ? "No message matches." : "It is empty."),
+        paging,
+      );
+    } catch (error) {
+      fill(rows, h("p", { className: "red" }, error.message));
+    }
+  });
+  const find = () => {
+    [filters, cursors] = [{ state: state.value, condition: condition.value.trim() }, []];
+  };
+  const controls = row(
+    h("label", {}, "State", state),
+    h("label", { className: "grow" }, "Condition", condition),
+    h("button", {}, "Find"),
+  );
+  const element = section("Messages", form(find, controls), rows);
+
+  return { element, refresh: (queue) => reading(stateOf([queue]), queue) };
+}
+
+/** What has failed in a queue. It is in the queue's own exception queue, or in its table's. */
+export function exceptionsOf() {
+  const element = h("div");
+
+  const reading = sparingly(async (queue, homes) => {
+    const condition = `exception.queue = '${queue.name}'`;
+    const part = async (home) => {
+      const { messages, cursor } = await view(home, {
+        condition,
+        state: home.queue_type === "exception" ? "expired" : "ready",
+      });
+      const columns = [
+        ["Failed", (it) => time(it.exception.time)],
+        ["Reason", why],
+        ...where(messages, (it) => it.consumer, CONSUMER),
+        ATTEMPTS,
+        PAYLOAD,
+        ACTIONS,
+      ];
+      const question = `Return every exception of ${queue.name} in ${home.name}?`;
+      const all = button("Redrive all", () => redrive(home.name, { condition, state: messages[0].state }), {
+        question,
+      });
+      const head = row(span("quiet grow", cursor ? `The first ${PAGE}, in ` : "In ", queueLink(home.name)), all);
+      return messages.length > 0 ? [head, table(columns, messages)] : [];
+    };
+    const parts = (await Promise.all(homes.map((home) => part(home).catch((error) => [quiet(error.message)])))).flat();
+    fill(element, section("Exceptions", parts.length > 0 ? parts : quiet("None is waiting to be mended.")));
+  });
+
+  const refresh = async (queue) => {
+    if (queue.queue_type === "exception") return;
+    const names = new Set([queue.exception_queue, `${queue.table}_e`].filter(Boolean));
+    const found = await Promise.allSettled([...names].map((name) => get(queuePath(name))));
+    const refusal = found.find((it) => it.reason && it.reason.code !== "queue_not_found")?.reason;
+    const homes = found.map((it) => it.value).filter(Boolean);
+    if (refusal && homes.length === 0) fill(element, section("Exceptions", quiet(refusal.message)));
+    else await reading(stateOf(homes), queue, homes);
+  };
+  return { element, refresh };
+}

@@ -1,0 +1,114 @@
+// One queue: its figures, its messages, and all that can be done to it.
+
+import { get, list, post, queuePath } from "./api.js";
+import { charts, STATES } from "./chart.js";
+import { age, amount, button, count, fields, fill, form, h, row, section, span, table } from "./dom.js";
+import { exceptionsOf, messagesOf } from "./messages.js";
+import { countColumn, status, title } from "./queues.js";
+
+const SUBSCRIBER_COLUMNS = [
+  ["Name", (it) => it.name],
+  ["Rule", (it) => it.rule],
+  ...["waiting", "ready", "held"].map(countColumn),
+];
+
+function controls(queue) {
+  const path = queuePath(queue.name);
+  const isOpen = queue.dequeue_enabled && (queue.enqueue_enabled || queue.queue_type === "exception");
+  const start = button("Start", () => post(`${path}/start`).then(() => "Started."));
+  const stop = button("Stop", () => post(`${path}/stop`, { wait: false }).then(() => "Stopped."), {
+    question: `Stop ${queue.name}? Enqueues and dequeues will be refused.`,
+  });
+  const purge = button("Purge", async () => `Purged ${count((await post(`${path}/purge`, { all: true })).count)}.`, {
+    question: `Delete every message of ${queue.name} that is not held, for good?`,
+    className: "red",
+  });
+  return [
+    status(queue),
+    span("grow"),
+    !isOpen && start,
+    (queue.enqueue_enabled || queue.dequeue_enabled) && stop,
+    purge,
+  ];
+}
+
+function tiles({ counts, oldest_ready_age }) {
+  const tile = (name, value) => h("section", {}, span("quiet", name), h("strong", {}, value ?? "–"));
+  const states = Object.entries({ ...STATES, processed: "" }).map(([state, colour]) =>
+    tile(title(state), amount(counts[state], colour)),
+  );
+  return [...states, tile("Oldest ready", age(oldest_ready_age))];
+}
+
+function sender(name) {
+  const [payload, isJson] = [
+    h("textarea", { rows: 3, required: true, ariaLabel: "Payload" }),
+    h("input", { type: "checkbox" }),
+  ];
+  const send = async () => {
+    // It is checked here, and sent as it was typed.
+    if (isJson.checked) JSON.parse(payload.value);
+    const json = isJson.checked ? payload.value : JSON.stringify(payload.value);
+    return `Sent ${(await post(`${queuePath(name)}/enqueue`, `{"messages":[{"payload":${json}}]}`)).ids[0]}.`;
+  };
+  return section(
+    "Send a test message",
+    form(
+      send,
+      payload,
+      row(h("label", { className: "grow quiet" }, isJson, "As JSON"), h("button", { className: "primary" }, "Send")),
+    ),
+  );
+}
+
+export function queuePage(name) {
+  const [head, figures, settings, subscribers] = [
+    h("div", { className: "row grow" }),
+    h("div", { className: "tiles" }),
+    h("div"),
+    h("div"),
+  ];
+  const [both, messages, exceptions, sending] = [charts(), messagesOf(), exceptionsOf(), sender(name)];
+
+  const refresh = async () => {
+    const queue = await get(queuePath(name));
+    const { name: _, counts, totals, oldest_ready_age, enqueue_enabled, dequeue_enabled, ...own } = queue;
+    fill(head, controls(queue));
+    fill(figures, tiles(queue));
+    both.add([queue]);
+    sending.hidden = queue.queue_type === "exception";
+    const { payload_type, sort_list, multiple_consumers, message_grouping, storage } = await get(
+      `tables/${encodeURIComponent(queue.table)}`,
+    );
+    fill(
+      settings,
+      fields({
+        ...own,
+        payload_type,
+        sort_list: sort_list.join(", "),
+        multiple_consumers,
+        message_grouping,
+        ...storage,
+      }),
+    );
+    if (multiple_consumers && queue.queue_type === "normal") {
+      const all = await list(`${queuePath(name)}/subscribers`);
+      fill(subscribers, section("Subscribers", table(SUBSCRIBER_COLUMNS, all, "It has none yet.")));
+    }
+    await Promise.all([messages.refresh(queue), exceptions.refresh(queue)]);
+  };
+
+  const last = h("div", { className: "pair" }, section("Settings", settings), h("div", {}, sending));
+  return {
+    elements: [
+      row(h("h1", {}, name), head),
+      figures,
+      both.element,
+      exceptions.element,
+      messages.element,
+      subscribers,
+      last,
+    ],
+    refresh,
+  };
+}

@@ -1,0 +1,224 @@
+//! The calls about queues.
+
+use keelq_api::{ChangeOptions, Empty, Paging, Selection};
+use keelq_engine::query::{self, Amendment, Card};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::attributes::{self, Given};
+use super::error::{self, Kind, Result};
+use super::names::{in_url, is_fifo, is_plain};
+use super::{ACCOUNT, Sqs, within};
+use crate::service::interrupted;
+
+const MOST_TAGS: usize = 50;
+/// The note of when the queue was last purged, and how many seconds must pass until the next time.
+const PURGED: (&str, u64) = ("Purged", 60);
+
+macro_rules! requests {
+    ($($name:ident { $($(#[$meta:meta])* $field:ident: $type:ty),* })+) => {$(
+        #[derive(Deserialize)]
+        #[serde(rename_all = "PascalCase", deny_unknown_fields)]
+        pub struct $name { $($(#[$meta])* $field: $type),* }
+    )+};
+}
+
+requests! {
+    Create { queue_name: String, #[serde(default)] attributes: Given, #[serde(default, rename = "tags")] tags: Given }
+    Find { queue_name: String, #[serde(rename = "QueueOwnerAWSAccountId")] owner: Option<String> }
+    List { #[serde(default)] queue_name_prefix: String, next_token: Option<String>, max_results: Option<i64> }
+    ListSources { queue_url: String, next_token: Option<String>, max_results: Option<i64> }
+    OfQueue { queue_url: String }
+    Get { queue_url: String, #[serde(default)] attribute_names: Vec<String> }
+    Set { queue_url: String, attributes: Given }
+    Tag { queue_url: String, #[serde(default)] tags: Given }
+    Untag { queue_url: String, #[serde(default)] tag_keys: Vec<String> }
+}
+
+impl Sqs {
+    pub(super) async fn create_queue(&self, Create { queue_name: name, attributes, tags }: Create) -> Result<Value> {
+        let wants_fifo = attributes.get("FifoQueue").is_some_and(|it| it.eq_ignore_ascii_case("true"));
+        let stem = if wants_fifo { name.trim_end_matches(".fifo") } else { &name };
+        if !is_plain(stem, 80) || name.len() > 80 || wants_fifo != is_fifo(&name) {
+            return Err(Kind::InvalidParameterValue.because(match wants_fifo {
+                true => "The name of a FIFO queue can only include alphanumeric characters, hyphens, or underscores, must end with .fifo suffix and be 1 to 80 in length.",
+                false => "Can only include alphanumeric characters, hyphens, or underscores. 1 to 80 in length",
+            }));
+        }
+        let mut amendment = Amendment { tags: checked(&name, Given::new(), tags)?, ..attributes::defaults() };
+        let wanted = self.amend(&name, &attributes, &mut amendment).await?;
+        let exists = |rest: &str| Err(Kind::QueueNameExists.because(format!("A queue already exists with {rest}")));
+        match self.call.read(|state| state.card(&name)).await.map_err(super::Error::from) {
+            Ok(card) if card.name != name || card.is_exception => {
+                return exists("this name in another letter case, or as an exception queue");
+            }
+            Ok(card) => {
+                let shown = self.attributes(&card, Default::default());
+                if let Some((other, _)) =
+                    wanted.iter().find(|(name, value)| shown.get(*name).map_or("", String::as_str) != *value)
+                {
+                    return exists(&format!("the same name and a different value for attribute {other}"));
+                }
+                if amendment.tags.iter().any(|(key, value)| card.tags.get(key) != value.as_ref()) {
+                    return exists("the same name and different tags");
+                }
+            }
+            Err(error) if error.is(Kind::QueueDoesNotExist) => {
+                self.call.change(amendment.create(&name)).await?;
+                self.log("CreateQueue", &name);
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(json!({"QueueUrl": self.names.url(&name)}))
+    }
+
+    pub(super) async fn delete_queue(&self, OfQueue { queue_url }: OfQueue) -> Result<Empty> {
+        let name = in_url(&queue_url);
+        match self.current(name).await {
+            // An earlier try may have dropped it, and then its reply is remembered.
+            Err(error)
+                if error.is(Kind::QueueDoesNotExist)
+                    && self.is_repeat()
+                    && self.call.read(|it| it.card(name)).await.is_err() => {}
+            card => drop(card?),
+        }
+        self.call.change(query::drop_queue(name, ChangeOptions { force: Some(true), ..Default::default() })).await?;
+        self.log("DeleteQueue", name);
+        Ok(Empty {})
+    }
+
+    pub(super) async fn purge_queue(&self, OfQueue { queue_url }: OfQueue) -> Result<Empty> {
+        let Card { name, notes, .. } = self.current(in_url(&queue_url)).await?;
+        let last = notes.get(PURGED.0).and_then(|time| time.parse::<u64>().ok());
+        if last.is_some_and(|last| self.seconds() < last + PURGED.1) && !self.is_repeat() {
+            return Err(Kind::PurgeQueueInProgress
+                .because(format!("Only one PurgeQueue operation on {name} is allowed every {} seconds.", PURGED.1)));
+        }
+        self.call.sweep(&name, false, &Selection { all: Some(true), leased: Some(true), ..Default::default() }).await?;
+        let noted =
+            Amendment { notes: vec![(PURGED.0.into(), Some(self.seconds().to_string()))], ..Default::default() };
+        self.call.part("note").change_for(&name, noted.alter(&name)?).await.map_err(interrupted)?;
+        self.log("PurgeQueue", &name);
+        Ok(Empty {})
+    }
+
+    pub(super) async fn queue_url(&self, Find { queue_name, owner }: Find) -> Result<Value> {
+        if owner.is_some_and(|owner| owner != ACCOUNT) {
+            return Err(error::no_queue());
+        }
+        Ok(json!({"QueueUrl": self.names.url(&self.current(&queue_name).await?.name)}))
+    }
+
+    pub(super) async fn list_queues(&self, List { queue_name_prefix, next_token, max_results }: List) -> Result<Value> {
+        let is_wanted = |card: &Card| !card.is_exception && card.name.starts_with(&queue_name_prefix);
+        let (urls, mut reply) = self.page(next_token, max_results, is_wanted).await?;
+        if !urls.is_empty() {
+            reply["QueueUrls"] = urls.into();
+        }
+        Ok(reply)
+    }
+
+    pub(super) async fn list_sources(
+        &self,
+        ListSources { queue_url, next_token, max_results }: ListSources,
+    ) -> Result<Value> {
+        let target = self.current(in_url(&queue_url)).await?.name;
+        let is_source =
+            |card: &Card| card.exception_queue.as_ref().is_some_and(|name| name.eq_ignore_ascii_case(&target));
+        let (urls, mut reply) = self.page(next_token, max_results, is_source).await?;
+        reply["queueUrls"] = urls.into();
+        Ok(reply)
+    }
+
+    /// The URLs of a page, and a reply with the token of the next.
+    async fn page(
+        &self,
+        cursor: Option<String>,
+        max: Option<i64>,
+        is_wanted: impl Fn(&Card) -> bool,
+    ) -> Result<(Vec<String>, Value)> {
+        let paging = Paging { limit: Some(within("MaxResults", max, 1..=1_000)?.unwrap_or(1_000) as usize), cursor };
+        let (cards, next) = self.call.read(|state| state.cards(&paging, is_wanted)).await?;
+        let reply = next.filter(|_| max.is_some()).map_or(json!({}), |next| json!({"NextToken": next}));
+        Ok((cards.iter().map(|card| self.names.url(&card.name)).collect(), reply))
+    }
+
+    pub(super) async fn get_attributes(&self, Get { queue_url, attribute_names }: Get) -> Result<Value> {
+        let card = self.current(in_url(&queue_url)).await?;
+        let counts = self.call.glance(|state| state.queue(&card.name)).await?.counts;
+        Ok(unless_empty("Attributes", Self::chosen(self.attributes(&card, counts), &attribute_names)?))
+    }
+
+    pub(super) async fn set_attributes(&self, Set { queue_url, attributes }: Set) -> Result<Empty> {
+        let (name, mut amendment) = (self.current(in_url(&queue_url)).await?.name, Amendment::default());
+        self.amend(&name, &attributes, &mut amendment).await?;
+        amendment.notes.push((attributes::LAST_MODIFIED.into(), Some(self.seconds().to_string())));
+        self.alter("SetQueueAttributes", &name, amendment).await
+    }
+
+    pub(super) async fn list_tags(&self, OfQueue { queue_url }: OfQueue) -> Result<Value> {
+        Ok(unless_empty("Tags", self.current(in_url(&queue_url)).await?.tags))
+    }
+
+    pub(super) async fn tag(&self, Tag { queue_url, tags }: Tag) -> Result<Empty> {
+        let card = self.current(in_url(&queue_url)).await?;
+        if tags.is_empty() {
+            return Err(error::missing("Tags"));
+        }
+        self.alter(
+            "TagQueue",
+            &card.name,
+            Amendment { tags: checked(&card.name, card.tags, tags)?, ..Default::default() },
+        )
+        .await
+    }
+
+    pub(super) async fn untag(&self, Untag { queue_url, tag_keys }: Untag) -> Result<Empty> {
+        let name = self.current(in_url(&queue_url)).await?.name;
+        if tag_keys.is_empty() {
+            return Err(Kind::InvalidParameterValue.because(KEY_RULE));
+        }
+        self.alter(
+            "UntagQueue",
+            &name,
+            Amendment { tags: tag_keys.into_iter().map(|key| (key, None)).collect(), ..Default::default() },
+        )
+        .await
+    }
+
+    pub(super) async fn alter(&self, action: &str, queue: &str, amendment: Amendment) -> Result<Empty> {
+        self.call.change_for((action, String::from_utf8_lossy(&self.body)), amendment.alter(queue)?).await?;
+        self.log(action, queue);
+        Ok(Empty {})
+    }
+
+    pub(super) fn is_repeat(&self) -> bool {
+        self.call.key.as_ref().is_some_and(|key| key.is_repeat)
+    }
+
+    fn seconds(&self) -> u64 {
+        self.call.node.local.clock.now().0 / 1_000_000
+    }
+}
+
+const KEY_RULE: &str = "Tag keys must be between 1 and 128 characters in length.";
+
+fn checked(queue: &str, mut old: Given, new: Given) -> Result<Vec<(String, Option<String>)>> {
+    old.extend(new.clone());
+    let why = match new
+        .iter()
+        .find(|(key, value)| !(1..=128).contains(&key.chars().count()) || value.chars().count() > 256)
+    {
+        _ if old.len() > MOST_TAGS => format!("Too many tags added for queue {queue}."),
+        Some((_, value)) if value.chars().count() > 256 => {
+            "Tag values must be at most 256 characters in length.".into()
+        }
+        Some(_) => KEY_RULE.into(),
+        None => return Ok(new.into_iter().map(|(key, value)| (key, Some(value))).collect()),
+    };
+    Err(Kind::InvalidParameterValue.because(why))
+}
+
+fn unless_empty(field: &str, map: Given) -> Value {
+    if map.is_empty() { json!({}) } else { json!({field: map}) }
+}

@@ -1,0 +1,115 @@
+"""Real clusters for the tests, from `keelq dev`. KEELQ names the program; by default it is the debug build."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import time
+import uuid
+from pathlib import Path
+
+import httpx
+import keelq
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+KEELQ = os.environ.get("KEELQ", str(ROOT / "target/debug/keelq"))
+#: How long anything may take that is sure to happen. It is no test of speed.
+PATIENCE = 120
+SYS_TOKEN = "the-token-of-sys"
+
+
+def eventually(ask):
+    deadline = time.monotonic() + PATIENCE
+    while not (answer := ask()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.02)
+    return answer
+
+
+def is_free(port):
+    with socket.socket() as probe:
+        try:
+            probe.bind(("127.0.0.1", port))
+        except OSError:
+            return False
+    return True
+
+
+@contextlib.contextmanager
+def running(argv, **options):
+    with subprocess.Popen(argv, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            process.wait(PATIENCE)
+
+
+class Cluster:
+    def __init__(self, directory, token):
+        self.directory, self.token = directory, token
+        self.urls = [node["url"] for node in self.nodes()]
+        self.client = keelq.Client(self.urls, token=token, patience=PATIENCE)
+
+    def nodes(self):
+        return json.loads((self.directory / "nodes.json").read_text())
+
+    def roles(self):
+        """The leader, and then the followers."""
+        leader = eventually(lambda: self.client.cluster()["leader"])
+        return sorted(self.nodes(), key=lambda node: node["name"] != leader)
+
+    def signal(self, node, number=signal.SIGKILL):
+        os.kill(node["pid"], number)
+
+    def counts(self, queue):
+        return self.client.queue(queue).info()["counts"]
+
+
+@contextlib.contextmanager
+def dev(directory, secured=False):
+    env = dict(os.environ)
+    for name, secret in {"SYS_TOKEN": SYS_TOKEN, "SEAL_SECRET": "the-secret-of-the-keys"}.items() if secured else ():
+        (directory / name).write_text(secret)
+        env[f"KEELQ_{name}_FILE"] = str(directory / name)
+    ports = (random.randrange(10_000, 30_000) for _ in range(100))
+    port = next(port for port in ports if all(is_free(port + up) for up in (0, 1, 2, 100, 101, 102)))
+    with running([KEELQ, "dev", "--dir", directory, "--port", str(port)], env=env) as process:
+        eventually(lambda: (directory / "nodes.json").exists() or process.poll() is not None)
+        cluster = Cluster(directory, SYS_TOKEN if secured else None)
+        with cluster.client:
+            yield cluster
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """For the tests that harm no node."""
+    with dev(tmp_path_factory.mktemp("shared")) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with dev(tmp_path) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def secured(tmp_path):
+    with dev(tmp_path, secured=True) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def name():
+    return f"q{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+def http():
+    with httpx.Client(trust_env=False, timeout=PATIENCE) as client:
+        yield client

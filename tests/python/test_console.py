@@ -1,0 +1,120 @@
+"""The console, in headless Chromium."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from conftest import PATIENCE, SYS_TOKEN
+from playwright.sync_api import expect, sync_playwright
+
+expect.set_options(timeout=PATIENCE * 1000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def page(browser):
+    """It agrees to every question. No script may fail, break the page's policy, or call another host."""
+    page, faults = browser.new_page(), []
+    page.set_default_timeout(PATIENCE * 1000)
+    page.on("dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else faults.append(dialog.message))
+    page.on("pageerror", lambda error: faults.append(error.message))
+    page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
+    page.on("request", lambda request: request.url.startswith("http://127.0.0.1:") or faults.append(request.url))
+    yield page
+    page.close()
+    assert faults == []
+
+
+def region(page, name):
+    return page.get_by_role("region", name=name, exact=True)
+
+
+def test_a_failed_message_is_found_and_redriven_by_keyboard(page, shared, name):
+    jobs = shared.client.queue(name)
+    jobs.create()
+    id = jobs.enqueue({"order": 2**70})
+    shared.client.nack(jobs.dequeue(), action="reject", reason="no such customer")
+    page.goto(shared.urls[1])
+    page.get_by_label("Search").fill(name[2:])
+    page.get_by_role("link", name=name, exact=True).press("Enter")
+    expect(region(page, "Exceptions")).to_contain_text("no such customer")
+    page.get_by_label(f"Show {id}").press("Enter")
+    expect(page.get_by_role("dialog")).to_contain_text(str(2**70))
+    page.keyboard.press("Escape")
+    page.get_by_label(f"Redrive {id}").press("Enter")
+    expect(region(page, "Exceptions")).to_contain_text("None is waiting")
+    expect(region(page, "Messages")).to_contain_text("ready")
+    again = jobs.dequeue(wait=0)
+    assert (again.id, again.deliveries) == (id, 1)
+
+
+def test_markup_in_a_message_stays_text(page, shared, name):
+    markup = "<script>alert(1)</script><img src=x onerror=alert(2)>"
+    jobs = shared.client.queue(name)
+    jobs.create(comment=markup)
+    jobs.enqueue(markup.encode(), headers={markup: markup})
+    shared.client.nack(jobs.dequeue(), action="reject", reason=markup)
+    response = page.goto(f"{shared.urls[0]}/#/queues/{name}")
+    page.get_by_label("Payload").fill(markup)
+    page.get_by_role("button", name="Send").click()
+    for part in ("Messages", "Exceptions", "Settings"):
+        expect(region(page, part)).to_contain_text(markup)
+    region(page, "Exceptions").get_by_text("Show").click()
+    expect(page.locator("dialog pre")).to_have_text(markup)
+    assert page.locator("script").count() == page.locator("img").count() == 1
+    assert "default-src 'none'" in response.headers["content-security-policy"]
+
+
+def test_a_queue_is_filtered_stopped_started_and_purged_and_a_transaction_rolled_back(page, shared, name):
+    jobs = shared.client.queue(name)
+    jobs.create()
+    jobs.enqueue_all([{"n": number} for number in range(30)])
+    page.goto(f"{shared.urls[0]}/#/queues/{name}")
+    rows = region(page, "Messages").locator("tbody tr")
+    page.get_by_role("button", name="Next").click()
+    expect(rows).to_have_count(10)
+    page.get_by_label("Condition").fill("payload.n > 27")
+    page.keyboard.press("Enter")
+    expect(rows).to_have_count(2)
+    for button, shown in [("Stop", "stopped"), ("Start", "started"), ("Purge", "Purged 30.")]:
+        page.get_by_role("button", name=button).click()
+        expect(page.get_by_text(shown, exact=True)).to_be_visible()
+    txn = shared.client.begin()
+    page.get_by_role("link", name="Transactions").click()
+    page.get_by_label(f"Roll back {txn}").click()
+    expect(page.get_by_text("Rolled back.")).to_be_visible()
+    assert shared.client.attach(txn).info()["state"] == "rolled_back"
+
+
+def test_the_leader_changes_and_a_lost_quorum_is_told(page, cluster):
+    leader, watched, other = cluster.roles()
+    page.goto(f"{watched['url']}/#/cluster")
+    expect(page.get_by_text(f"led by {leader['name']}")).to_be_visible()
+    expect(region(page, "Time manager")).to_contain_text("running")
+    cluster.signal(leader)
+    expect(
+        page.get_by_text(f"led by {watched['name']}").or_(page.get_by_text(f"led by {other['name']}"))
+    ).to_be_visible()
+    expect(page.get_by_role("row").filter(has_text=leader["url"])).to_contain_text("silent")
+    cluster.signal(other)
+    expect(page.get_by_text("no leader", exact=True)).to_be_visible()
+    expect(page.get_by_text("answering")).to_have_count(0)
+    page.get_by_role("link", name="Queues").click()
+    expect(page.get_by_role("alert")).to_contain_text("no leader")
+
+
+def test_it_asks_for_a_token_and_searches_more_queues_than_a_page_holds(page, secured):
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda number: secured.client.queue(f"q{number:03}").create(), range(600)))
+    page.goto(secured.urls[0])
+    for token, then in [("wrong", "That token is wrong"), (SYS_TOKEN, "These are 100 of 600")]:
+        page.get_by_label("Token", exact=True).fill(token)
+        page.keyboard.press("Enter")
+        expect(page.get_by_text(then)).to_be_visible()
+    page.get_by_label("Search").fill("q599")
+    expect(page.get_by_role("link", name="q599", exact=True)).to_be_visible()

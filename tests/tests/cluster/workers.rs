@@ -1,0 +1,161 @@
+//! The worker loop, in the Rust client and as `keelq work`.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use keelq_chaos::cluster::built;
+use keelq_chaos::{PATIENCE, eventually};
+use keelq_client::api::{Retries, Stop};
+use keelq_client::{Code, Message, Verdict};
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::process::Command;
+use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::time::timeout;
+
+use crate::command_line::Shell;
+use crate::*;
+
+async fn until(queue: &Queue, is_so: impl Fn(Counts) -> bool) {
+    eventually("the counts are right", async || is_so(counts(queue).await).then_some(())).await.unwrap();
+}
+
+/// The text and the detail of each exception of `jobs`, sorted.
+async fn exceptions(client: &Client) -> Vec<(String, String)> {
+    let all = client.queue("jobs_e").dequeue().browse().max(99).await.unwrap().messages;
+    BTreeSet::from_iter(all.into_iter().map(|it| (it.text(), it.exception.unwrap().detail.unwrap())))
+        .into_iter()
+        .collect()
+}
+
+#[tokio::test]
+async fn the_manuals_worker_passes_10_000_jobs_on_exactly_once_through_two_kills() {
+    const JOBS: usize = 10_000;
+    let (mut cluster, client, _) = with_jobs(3).await;
+    let (orders, invoices) = (client.queue("orders"), client.queue("invoices"));
+    orders.create(QueueOptions { lease: Some((2 * SECOND).into()), ..Default::default() }).await.unwrap();
+    invoices.create(Default::default()).await.unwrap();
+    orders.enqueue_all((0..JOBS).map(|number| Message::text(number.to_string()))).await.unwrap();
+    let mut command = Command::new(built("examples/worker").unwrap());
+    command.env("KEELQ_URL", cluster.urls().join(",")).kill_on_drop(true);
+
+    let mut worker = command.spawn().unwrap();
+    until(&invoices, |counts| counts.ready > 1_000).await;
+    cluster.kill(&[cluster.leader().await.unwrap()]).await.unwrap();
+    until(&invoices, |counts| counts.ready > 4_000).await;
+    worker.kill().await.unwrap();
+    assert!(counts(&orders).await.ready > 0, "it was killed too late");
+    let _second = command.spawn().unwrap();
+    until(&orders, |counts| counts == Counts::default()).await;
+
+    let passed_on = [drain(&invoices).await, drain(&invoices).await].concat();
+    assert_eq!(passed_on.len(), JOBS);
+    assert_eq!(BTreeSet::from_iter(passed_on), (0..JOBS).map(|number| format!("invoice for {number}")).collect());
+}
+
+#[tokio::test]
+async fn each_verdict_and_each_failure_is_settled_with_its_reason() {
+    let (_cluster, client, jobs) = with_jobs(1).await;
+    jobs.alter(QueueOptions { max_retries: Some(Retries::Times(0)), ..Default::default() }).await.unwrap();
+    jobs.enqueue_all(["done", "error", "panic", "reject", "snooze", "nowhere", "slow"].map(Message::text))
+        .await
+        .unwrap();
+    let worker = jobs.work(3, async |job| match &*job.text() {
+        "error" => Err("no mail server".into()),
+        "panic" => panic!("out of bounds"),
+        "reject" => Ok(Verdict::Reject("no such customer".into())),
+        "snooze" if job.deliveries == 1 => Ok(Verdict::Snooze(SECOND / 10)),
+        "nowhere" => Ok(Verdict::pass_on("missing", [Message::text("lost")])),
+        "slow" => timeout(5 * SECOND, job.lost()).await.map_or(Ok(Verdict::Done), |()| Err("lost".into())),
+        _ => Ok(Verdict::Done),
+    });
+    tokio::select! {
+        ended = worker.lease(2 * SECOND) => panic!("{ended:?}"),
+        () = until(&jobs, |counts| counts == Counts::default()) => {}
+    }
+    let failed = exceptions(&client).await;
+    let expected = [
+        ("error", "no mail server"),
+        ("nowhere", "queue_not_found"),
+        ("panic", "out of bounds"),
+        ("reject", "customer"),
+    ];
+    assert!(
+        failed.len() == 4 && failed.iter().zip(expected).all(|(it, (text, why))| it.0 == text && it.1.contains(why)),
+        "{failed:?}"
+    );
+    assert_eq!(jobs.info().await.unwrap().totals.consumed, 3);
+}
+
+#[tokio::test]
+async fn a_handler_is_told_of_a_lost_lease_and_a_worker_ends_with_its_queue() {
+    let (mut cluster, _, jobs) = with_jobs(1).await;
+    let (tell, mut told) = mpsc::unbounded_channel();
+    let worker = jobs.work(1, move |job| {
+        let tell = tell.clone();
+        async move {
+            tell.send(job.is_lost())?;
+            job.lost().await;
+            tell.send(job.is_lost())?;
+            Err("it was lost".into())
+        }
+    });
+    let worker = tokio::spawn(worker.lease(SECOND).into_future());
+    jobs.enqueue(Message::text("job")).await.unwrap();
+    assert_eq!(told.recv().await, Some(false));
+    // First it cannot extend, and then its extend is stale.
+    cluster.signal(0, Signal::STOP).unwrap();
+    assert_eq!(told.recv().await, Some(true));
+    cluster.signal(0, Signal::CONT).unwrap();
+    assert_eq!(told.recv().await, Some(false));
+    jobs.delete().force().await.unwrap();
+    assert_eq!(told.recv().await, Some(true));
+    assert_eq!(worker.await.unwrap().unwrap_err().code(), Some(Code::QueueNotFound));
+}
+
+#[tokio::test]
+async fn a_worker_waits_out_a_stop_and_at_shutdown_finishes_what_runs_and_releases_the_rest() {
+    let (cluster, _, jobs) = with_jobs(1).await;
+    jobs.enqueue_all(["a", "b", "c"].map(Message::text)).await.unwrap();
+    jobs.stop(Stop::default()).await.unwrap();
+    let ((shut_down, signal), may_end) = (oneshot::channel(), Arc::new(Notify::new()));
+    let gate = may_end.clone();
+    let worker = jobs.work(1, move |_| {
+        let gate = gate.clone();
+        async move {
+            gate.notified().await;
+            Ok(Verdict::Done)
+        }
+    });
+    let stopping = async move {
+        signal.await.ok();
+        may_end.notify_one();
+    };
+    let worker = tokio::spawn(worker.prefetch(5).until(stopping).into_future());
+    let was_refused = async || {
+        let metrics = cluster.call(0, "GET /metrics", Default::default()).await.ok()?.body;
+        metrics.as_str()?.contains("dequeue_disabled").then_some(())
+    };
+    eventually("it has been refused", was_refused).await.unwrap();
+    jobs.start(Default::default()).await.unwrap();
+    until(&jobs, |counts| counts.held == 3).await;
+    shut_down.send(()).unwrap();
+    timeout(PATIENCE, worker).await.unwrap().unwrap().unwrap();
+    let rest = jobs.dequeue().wait(NO_WAIT).max(9).await.unwrap().messages;
+    assert!(rest.len() == 2 && rest.iter().all(|message| message.attempts == 0), "{rest:?}");
+}
+
+#[tokio::test]
+async fn work_runs_a_program_for_each_message_and_never_a_shell() {
+    let (cluster, client, jobs) = with_jobs(1).await;
+    jobs.alter(QueueOptions { max_retries: Some(Retries::Times(1)), ..Default::default() }).await.unwrap();
+    jobs.enqueue_all(["$(ok); `ok`\n", "other\n"].map(Message::text)).await.unwrap();
+    let shell = Shell::new(&cluster.nodes[0].url());
+    assert!(shell.fails(&["work", "jobs", "--", "/no/such/program"], 1).await.contains("cannot run /no/such/program"));
+
+    let work = shell.command(&["work", "jobs", "--", "grep", "-F", "$(ok)"]).spawn().unwrap();
+    until(&jobs, |counts| counts == Counts::default()).await;
+    kill_process(Pid::from_raw(work.id().unwrap() as i32).unwrap(), Signal::TERM).unwrap();
+    let output = work.wait_with_output().await.unwrap();
+    assert!(output.status.success() && output.stdout == b"$(ok); `ok`\n", "{output:?}");
+    assert_eq!(exceptions(&client).await, [("other\n".into(), "the program ended with exit status: 1".into())]);
+}
