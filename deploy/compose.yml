@@ -7,6 +7,7 @@
 # A client in the same network uses https://keelq1:7420 and so on, and one on the host the published ports.
 x-node: &node
   image: ${KEELQ_IMAGE:-keelq}
+  # A member that has been removed exits, and would be started again: stop its service too.
   restart: unless-stopped
   read_only: true
   cap_drop: [ALL]

@@ -100,6 +100,8 @@ fi
 if [[ ${1:-} == --tests ]]; then
   compgen -G '/usr/lib*/faketime' >/dev/null || compgen -G '/usr/lib/*/faketime' >/dev/null || missing+=(libfaketime)
   have chromium || missing+=(chromium fonts-dejavu-core)
+  have curl || missing+=(curl)
+  have jq || missing+=(jq)
   install_packages "${missing[@]}"
   python_tools
   exit 0

@@ -86,7 +86,7 @@ pub struct QueueOptions {
     pub queue_type: Option<QueueType>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_retries: Option<Retries>,
-    /// A message that has been taken this often does not come back, however it is given back.
+    /// A message that has been taken this often is not given out again, however it was given back.
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub max_deliveries: Option<Option<u32>>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -42,6 +42,10 @@ pub fn query<T: DeserializeOwned>(text: &str) -> Result<T, Problem> {
 
 fn explain(path: Option<String>, error: &str) -> Problem {
     let error = error.rsplit_once(" at line ").map_or(error, |(what, _)| what);
+    // A string in the wrong place may well be a payload.
+    let misplaced = error.strip_prefix("invalid type: string ").and_then(|rest| rest.rsplit_once(", expected "));
+    let error =
+        &misplaced.map_or(error.to_owned(), |(_, expected)| format!("invalid type: string, expected {expected}"));
     let problem = if error.starts_with(TOO_MANY) {
         Code::TooLarge.because(error)
     } else {

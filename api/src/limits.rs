@@ -36,6 +36,8 @@ pub const SCHEMA_BYTES: usize = MIB;
 pub const SCHEMA_COST: usize = 1_000;
 /// `$ref`s and combinators, one inside another, that it can apply to one value.
 pub const SCHEMA_CHAIN: usize = 12;
+/// Arrays, objects and their members, in a payload that a schema checks. Each takes memory meanwhile.
+pub const SCHEMA_VALUES: usize = 100_000;
 /// A condition, a rule or a `correlation_like` pattern.
 pub const CONDITION_CHARS: usize = 4_000;
 /// Parentheses and `NOT`s inside each other in a condition.

@@ -1,6 +1,6 @@
 //! Signals, and child processes that do not outlive this one.
 
-use std::io;
+use std::io::{self, IsTerminal};
 
 use anyhow::Result;
 use rustix::process::{Pid, Signal, kill_process_group, set_parent_process_death_signal};
@@ -16,6 +16,16 @@ pub fn termination() -> Result<impl Future<Output = ()> + use<>> {
             _ = interrupt.recv() => {}
         }
     })
+}
+
+/// Ends when the terminal is closed. With none, as under `nohup`, SIGHUP is left as it is.
+pub async fn hang_up() -> Result<()> {
+    if io::stderr().is_terminal() {
+        signal(SignalKind::hangup())?.recv().await;
+    } else {
+        std::future::pending::<()>().await;
+    }
+    Ok(())
 }
 
 /// Has the child get SIGTERM even if this process is killed.

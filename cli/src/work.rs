@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::context::Context;
 use crate::output::note;
-use crate::process::{Group, die_with_parent, termination};
+use crate::process::{Group, die_with_parent, hang_up, termination};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -74,10 +74,11 @@ pub async fn run(
         bail!("interrupted; the messages come back when their leases end")
     };
     tokio::select! {
-        biased;
-        interrupted = asked_twice => interrupted,
-        result = worker.until(stopping.clone().cancelled_owned()) => why.try_recv().map_or(Ok(result?), Err),
-    }
+            biased;
+            interrupted = asked_twice => interrupted,
+    _ = hang_up() => bail!("the terminal was closed"),
+            result = worker.until(stopping.clone().cancelled_owned()) => why.try_recv().map_or(Ok(result?), Err),
+        }
 }
 
 fn start(argv: &[OsString], job: &Job) -> std::io::Result<Group> {

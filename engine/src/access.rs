@@ -12,7 +12,7 @@ use crate::Fault;
 use crate::command::{Change, Home};
 use crate::error::Result;
 use crate::keys::key;
-use crate::model::{Digest, Queue, QueueId, Setting, Table, TableId, TableSetting, Txn, User};
+use crate::model::{Digest, Queue, QueueId, Setting, Table, TableId, TableSetting, Time, Txn, User};
 use crate::view::View;
 
 /// The user that always exists, and that makes every call while authentication is off.
@@ -24,12 +24,15 @@ pub struct Caller {
     pub user: String,
     /// What it proved that by. The call is refused once this has been revoked.
     pub credential: Option<Digest>,
+    /// When the user was created, which tells its idempotency keys from those of a dropped namesake.
+    #[serde(skip)]
+    pub since: Time,
 }
 
 impl Caller {
     /// A user who has nothing to prove.
     pub fn named(user: &str) -> Self {
-        Caller { user: user.to_owned(), credential: None }
+        Caller { user: user.to_owned(), ..Caller::default() }
     }
 }
 
@@ -114,7 +117,8 @@ impl View<'_> {
     }
 
     pub fn owns(&self, txn: &Txn) -> bool {
-        self.user().is_ok_and(|user| user.is_none_or(|user| user.name.as_str().eq_ignore_ascii_case(&txn.owner)))
+        let began_it = |user: &User| user.name.as_str().eq_ignore_ascii_case(&txn.owner) && user.created <= txn.began;
+        self.user().is_ok_and(|user| user.is_none_or(began_it))
     }
 
     pub fn allow_owner(&self, txn: &Txn) -> Result<(), Problem> {
@@ -123,10 +127,10 @@ impl View<'_> {
         if self.owns(txn) { Ok(()) } else { Err(Code::Forbidden.because(detail())) }
     }
 
-    /// Sending failures to another table is a way to enqueue there.
+    /// Sending failures to any queue but an exception queue of one's own table is a way to enqueue there.
     pub fn allow_exception_queue(&mut self, target: &Name, table: Option<TableId>) -> Result<()> {
         if self.may(Some(Privilege::Enqueue), target)
-            || self.find_queue(target)?.is_some_and(|it| Some(it.table) == table)
+            || self.find_queue(target)?.is_some_and(|it| it.is_exception && Some(it.table) == table)
         {
             return Ok(());
         }
@@ -148,9 +152,7 @@ impl View<'_> {
                     (&new.settings[..], self.find_table(&new.name)?.map(|it| it.id), is_multiple(settings))
                 }
                 Home::Table(name) => {
-                    if !name.schema().eq_ignore_ascii_case(new.name.schema()) {
-                        self.allow(Privilege::Manage, name)?;
-                    }
+                    self.allow(Privilege::Manage, name)?;
                     let table = self.find_table(name)?;
                     (&new.settings[..], table.as_ref().map(|it| it.id), table.is_some_and(|it| it.multiple_consumers))
                 }

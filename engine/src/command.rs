@@ -289,6 +289,8 @@ pub struct Sweep {
     pub redrive: bool,
     /// It takes leased entries too.
     pub leased: bool,
+    /// What it chose by may change with an attempt.
+    pub is_picky: bool,
     /// When the first slice was applied.
     pub horizon: Option<Time>,
     /// Each with whether the entry was processed when it was chosen.

@@ -314,7 +314,7 @@ impl<'t> Picker<'t> {
     /// Nothing expires under its holder, and a group is held as a whole.
     fn is_overdue(&self, view: &mut View, entry: &Entry) -> Result<bool, Fault> {
         if entry.txn().is_some() || !fate::is_overdue(entry, &self.site.queue, &view.meta) {
-            return Ok(false);
+            return Ok(fate::is_spent(entry, &self.site.queue));
         }
         let Some(group) = entry.group() else { return Ok(true) };
         Ok(view.first_member(entry.lane, GateId::Group(group), Stage::Held)?.is_none())

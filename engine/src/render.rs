@@ -141,7 +141,7 @@ pub(crate) fn subscriber(Terms { agent, rule }: Terms, tally: Tally) -> api::Sub
     api::Subscriber { name: name.to_string(), address, protocol, rule, counts: counts(tally, false) }
 }
 
-pub(crate) fn user(User { name, roles, grants, credentials }: User) -> api::User {
+pub(crate) fn user(User { name, roles, grants, credentials, .. }: User) -> api::User {
     let grant = |Grant { privilege, scope }| match scope {
         Scope::Everywhere => api::Grant { privilege, queue: None, schema: None },
         Scope::Schema(schema) => api::Grant { privilege, queue: None, schema: Some(schema.to_string()) },

@@ -11,7 +11,7 @@ use openraft::metrics::{RaftMetrics, RaftServerMetrics};
 use openraft::{Config, SnapshotPolicy};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::clock::{self, Clock};
@@ -19,7 +19,7 @@ use crate::compaction::Backlog;
 use crate::leader::Alarmclock;
 use crate::leadership::{Contact, Leadership};
 use crate::metrics::Metrics;
-use crate::peer::{Dialer, Network, Status};
+use crate::peer::{Dialer, LinkError, Network, Status, within};
 use crate::waiters::Waiters;
 use crate::{Error, Options};
 
@@ -48,6 +48,7 @@ pub struct Node {
     pub outgrown: CancellationToken,
     /// Where calls are served.
     pub front: Handle,
+    errands: Semaphore,
     state: Shared,
 }
 
@@ -108,6 +109,7 @@ impl Node {
             stopping,
             outgrown,
             front,
+            errands: Semaphore::new(2),
             state,
         }))
     }
@@ -115,6 +117,12 @@ impl Node {
     /// The state as it has been applied here.
     pub fn reader(&self) -> Reader<'_> {
         self.state.at(self.local.clock.now())
+    }
+
+    /// Asks the leader something that any stranger can make this node ask. Few go at a time, for Raft's threads answer them.
+    pub async fn errand<T>(&self, asking: impl Future<Output = Result<T, LinkError>>) -> Result<T, LinkError> {
+        let _turn = within(Duration::from_secs(1), async { Ok(self.errands.acquire().await) }).await?;
+        asking.await
     }
 
     /// The vote, the leader and the members.

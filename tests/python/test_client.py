@@ -142,7 +142,7 @@ def test_giving_up_says_whether_the_outcome_is_unknown(cluster):
 
 def test_each_verdict_and_each_failure_is_settled_with_its_reason(client, jobs):
     jobs.alter(max_retries=0)
-    jobs.enqueue_all(["done", "error", "reject", "snooze", "nowhere", "junk", "slow"])
+    jobs.enqueue_all(["done", "error", "reject", "snooze", "nowhere", "junk", "slow", "exit", "stop"])
 
     def handle(job):
         match job.payload:
@@ -154,6 +154,10 @@ def test_each_verdict_and_each_failure_is_settled_with_its_reason(client, jobs):
                 return keelq.Snooze(0.1)
             case "nowhere":
                 return keelq.PassOn({"missing": [1]})
+            case "exit":
+                sys.exit(3)
+            case "stop":
+                next(iter([]))
             case "junk":
                 return False
             case "slow":
@@ -169,6 +173,7 @@ def test_each_verdict_and_each_failure_is_settled_with_its_reason(client, jobs):
     jobs.work(handle, 3, lease=2, until=Drained())
     failed = {it.payload: it.exception["detail"] for it in client.table(jobs.name).messages()}
     expected = {"error": "OSError: no mail server", "reject": "customer", "nowhere": "queue_not_found", "junk": "bool"}
+    expected |= {"exit": "SystemExit(3)", "stop": "StopIteration"}
     assert failed.keys() == expected.keys() and all(why in failed[text] for text, why in expected.items())
     assert jobs.info()["totals"]["consumed"] == 3
 

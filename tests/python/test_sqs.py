@@ -112,8 +112,9 @@ def test_a_queue_is_the_same_at_both_doors(sqs, shared, name):
         sqs.send_message(QueueUrl=url, MessageBody="late")
 
 
-def test_a_late_delete_works_until_the_next_receive(sqs, name):
-    url = create(sqs, name)
+def test_a_late_delete_works_until_the_next_receive_even_after_the_last_one(sqs, name):
+    dead = attributes(sqs, create(sqs, f"{name}-dead"))["QueueArn"]
+    url = create(sqs, name, RedrivePolicy=json.dumps({"deadLetterTargetArn": dead, "maxReceiveCount": 2}))
     sqs.send_message(QueueUrl=url, MessageBody="job")
     [old], [new] = receive(sqs, url, VisibilityTimeout=0), receive(sqs, url, VisibilityTimeout=1)
     first = "ApproximateFirstReceiveTimestamp"
@@ -156,7 +157,10 @@ def test_fifo_groups_deduplication_and_attempt_ids(sqs, name):
     handle = {"QueueUrl": url, "ReceiptHandle": first["ReceiptHandle"]}
     sqs.change_message_visibility(**handle, VisibilityTimeout=0)
     assert code(sqs.delete_message, **handle) == "InvalidParameterValue"
-    assert bodies(receive(sqs, url)) == ["a1", "a2"]
+    assert bodies(receive(sqs, url, MaxNumberOfMessages=1, ReceiveRequestAttemptId="try")) == ["a1"]
+    sqs.send_message(QueueUrl=url, MessageBody="c1", MessageGroupId="c")
+    sqs.send_message(QueueUrl=url, MessageBody="c2", MessageGroupId="c")
+    assert bodies(receive(sqs, url)) == ["c1", "c2"]
 
 
 def test_receives_count_toward_the_dead_letter_queue_and_a_move_task_outlives_its_leader(cluster):

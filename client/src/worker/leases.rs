@@ -30,28 +30,44 @@ impl Leases {
         Leases { client, length, held: Mutex::default() }
     }
 
-    /// Keeps a message leased until it is settled.
-    pub fn hold(&self, delivery: Delivery, room: Option<OwnedSemaphorePermit>) -> Job {
-        let (until, held_until) = watch::channel(Instant::now() + self.length);
-        self.held.lock().insert(delivery.receipt.clone().unwrap_or_default(), Held { until, _room: room });
-        Job { delivery, held_until }
+    /// Keeps messages leased until they are settled. They were taken at some time after they were `asked` for.
+    pub async fn hold(&self, messages: Vec<Delivery>, asked: Instant, mut room: OwnedSemaphorePermit) -> Vec<Job> {
+        let mut receipts = Vec::new();
+        let hold = |delivery: Delivery| {
+            let (receipt, (until, held_until)) =
+                (delivery.receipt.clone().unwrap_or_default(), watch::channel(asked + self.length));
+            self.held.lock().insert(receipt.clone(), Held { until, _room: room.split(1) });
+            receipts.push(receipt);
+            Job { delivery, held_until }
+        };
+        let jobs = messages.into_iter().map(hold).collect();
+        // A long wait cannot be told from a failover, through which the leases ran.
+        if asked.elapsed() > self.length / 3 {
+            self.extend(receipts).await;
+        }
+        jobs
     }
 
     /// Extends all that is held, for ever.
     pub async fn keep(&self) {
         loop {
             sleep(self.length / 3).await;
-            let (receipts, sent) = (Vec::from_iter(self.held.lock().keys().cloned()), Instant::now());
-            if receipts.is_empty() {
-                continue;
+            let receipts = Vec::from_iter(self.held.lock().keys().cloned());
+            self.extend(receipts).await;
+        }
+    }
+
+    async fn extend(&self, receipts: Vec<String>) {
+        if receipts.is_empty() {
+            return;
+        }
+        let sent = Instant::now();
+        match self.client.extend(&receipts).lease(self.length).await {
+            Ok(Settled { stale }) => {
+                self.prolong(&receipts, sent + self.length);
+                self.prolong(&stale, sent);
             }
-            match self.client.extend(&receipts).lease(self.length).await {
-                Ok(Settled { stale }) => {
-                    self.prolong(&receipts, sent + self.length);
-                    self.prolong(&stale, sent);
-                }
-                Err(error) => tracing::warn!("cannot extend the leases: {error}"),
-            }
+            Err(error) => tracing::warn!("cannot extend the leases: {error}"),
         }
     }
 

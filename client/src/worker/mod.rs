@@ -14,7 +14,7 @@ use futures_util::future::BoxFuture;
 use keelq_api::{Code, Dequeue, Uuid, limits};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 pub use job::{Failure, Job, Verdict};
@@ -25,6 +25,9 @@ use crate::{Client, Error, Queue, Result};
 const BACKOFF: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(2));
 /// How long a stopping worker tries to give back what it has not begun. That comes back by itself, too.
 const FAREWELL: Duration = Duration::from_secs(5);
+
+/// A queue's own lease may be too short to extend in time: an SQS queue's can be 0.
+const SHORTEST_LEASE: Duration = Duration::from_secs(1);
 
 type Handler = Box<dyn Fn(Job) -> BoxFuture<'static, Result<Verdict, Failure>> + Send + Sync>;
 
@@ -101,7 +104,7 @@ impl Worker {
             ));
         }
         let lease = tokio::select! {
-            info = persist(|_| queue.info()) => *request.lease.get_or_insert(info?.lease),
+            info = persist(|_| queue.info()) => *request.lease.get_or_insert(info?.lease.0.max(SHORTEST_LEASE).into()),
             () = &mut until => return Ok(()),
         };
         let (leases, stopping) = (Leases::new(client, lease.0), CancellationToken::new());
@@ -143,10 +146,13 @@ impl Shift {
                 break Ok(());
             };
             room.clone().try_acquire_many_owned(room.available_permits() as u32).map(|more| free.merge(more)).ok();
+            let asked = Instant::now();
             match self.fetch(Dequeue { max: Some(free.num_permits()), ..request.clone() }).await {
-                Ok(messages) => messages.into_iter().for_each(|message| {
-                    tasks.spawn(self.clone().handle(self.leases.hold(message, free.split(1)), done.clone()));
-                }),
+                Ok(messages) => {
+                    for job in self.leases.hold(messages, asked, free).await {
+                        tasks.spawn(self.clone().handle(job, done.clone()));
+                    }
+                }
                 Err(error) => break Err(error),
             }
             while tasks.try_join_next().is_some() {}

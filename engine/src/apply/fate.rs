@@ -59,8 +59,9 @@ pub fn fate(entry: &Entry, event: Event, queue: &Queue, meta: &Meta) -> Fate {
             let until = settings.retention.map(|retention| now + retention);
             Fate::Stays { status: Status::Processed { until }, attempts: entry.attempts }
         }
+        // With no gate it stays until a dequeue comes to it, so that a late ack still works.
         Event::Released { .. } | Event::Failed { .. }
-            if !queue.is_exception && settings.max_deliveries.is_some_and(|most| entry.deliveries >= most) =>
+            if entry.gate.is_some() && has_had_its_deliveries(entry, queue) =>
         {
             let attempts = entry.attempts.saturating_add(matches!(event, Event::Failed { .. }).into());
             Fate::Excepted { reason: Reason::MaxRetries, attempts }
@@ -78,6 +79,7 @@ pub fn fate(entry: &Entry, event: Event, queue: &Queue, meta: &Meta) -> Fate {
         },
         Event::Due => match entry.status {
             Status::Processed { .. } => Fate::Gone,
+            _ if is_spent(entry, queue) => Fate::Excepted { reason: Reason::MaxRetries, attempts: entry.attempts },
             Status::Waiting { until } => back(Some(until.since(now)), entry.attempts),
             status => {
                 let attempts = entry.attempts;
@@ -99,6 +101,15 @@ pub fn offered(entry: &Entry, ready_at: Time, now: Time) -> Status {
 /// Whether the time manager would take it away if it got there first.
 pub fn is_overdue(entry: &Entry, queue: &Queue, meta: &Meta) -> bool {
     !meta.timers_stopped && end(entry, queue).is_some_and(|end| end <= meta.now)
+}
+
+/// Whether a dequeue that comes to it must move it, and not take it.
+pub fn is_spent(entry: &Entry, queue: &Queue) -> bool {
+    entry.gate.is_none() && entry.txn().is_none() && has_had_its_deliveries(entry, queue)
+}
+
+fn has_had_its_deliveries(entry: &Entry, queue: &Queue) -> bool {
+    !queue.is_exception && queue.settings.max_deliveries.is_some_and(|most| entry.deliveries >= most)
 }
 
 /// When the time manager must next look at it.

@@ -32,7 +32,12 @@ impl Step<'_, '_> {
             (Some(Memo::Answered { .. }), op @ Op::User { change: UserChange::AddCredential(_), .. }) => {
                 self.run(op)?
             }
-            (Some(Memo::Answered { outcome, .. }), _) => return Ok(outcome),
+            (Some(Memo::Answered { outcome, .. }), _) => {
+                if matches!(outcome, Outcome::User { .. }) {
+                    self.view.allow_administrator()?;
+                }
+                return Ok(outcome);
+            }
             (Some(Memo::Holding(holding)), Op::Abandon(_)) if holding.is_collected => return Ok(Outcome::Done),
             (_, op @ Op::Abandon(_)) => return self.run_anew(None, op),
             (Some(Memo::Holding(holding)), _) => return self.collect(key, holding),

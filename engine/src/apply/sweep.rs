@@ -18,7 +18,8 @@ impl Step<'_, '_> {
             let Some(site) = self.view.site(mark.lane)? else { continue };
             self.view.allow(Privilege::Manage, &site.queue.name)?;
             let Some(entry) = self.view.entry_at(mark.lane, &mark.place)? else { continue };
-            let is_unchanged = entry.attempts == mark.attempts && (entry.stage() == Stage::Processed) == *was_processed;
+            let is_unchanged = (entry.attempts == mark.attempts || !sweep.is_picky)
+                && (entry.stage() == Stage::Processed) == *was_processed;
             if !is_unchanged || entry.txn().is_some() || (entry.stage() == Stage::Held && !sweep.leased) {
                 continue;
             }

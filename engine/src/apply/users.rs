@@ -7,7 +7,7 @@ use super::Step;
 use crate::command::UserChange;
 use crate::error::Result;
 use crate::keys::key;
-use crate::model::{Credential, Proof, User};
+use crate::model::{Credential, Proof, Time, User};
 use crate::{Outcome, SYS};
 
 /// The id of the token that the nodes have in their `--sys-token-file`.
@@ -18,7 +18,7 @@ impl Step<'_, '_> {
         self.view.allow_administrator()?;
         let (old, is_sys) = (self.view.row::<User>(&key!(User, name))?, name.folded() == SYS);
         let mut user = match (&old, &change) {
-            (None, UserChange::Put(_)) => User::new(name.clone()),
+            (None, UserChange::Put(_)) => User::new(name.clone(), self.now),
             _ => self.view.user_named(name)?,
         };
         match change {
@@ -63,9 +63,21 @@ impl Step<'_, '_> {
     pub(super) fn provide_sys(&mut self, token: Option<[u8; 32]>) -> Result<Outcome> {
         let (name, roles) = (SYS.parse::<Consumer>()?, [UserRole::Administrator].into());
         let old = self.view.row::<User>(&key!(User, name))?;
-        let mut sys = old.clone().unwrap_or(User { roles, ..User::new(name) });
-        if let Some(hash) = token {
-            sys.credentials.retain(|credential| credential.id != FILE_TOKEN);
+        let mut sys = old.clone().unwrap_or(User { roles, ..User::new(name, Time(0)) });
+        if token.is_some_and(|hash| sys.retired.contains(&hash)) {
+            // A node that missed the change must not bring a leaked token back.
+            self.effects
+                .warnings
+                .insert("the leader's --sys-token-file has a token that has been replaced; update it".into());
+        } else if let Some(hash) = token {
+            for old in sys.credentials.extract_if(.., |credential| credential.id == FILE_TOKEN) {
+                if let Proof::Token(old) = old.proof
+                    && old != hash
+                {
+                    sys.retired.push(old);
+                }
+            }
+            sys.retired.drain(..sys.retired.len().saturating_sub(limits::TOKENS));
             sys.credentials.push(Credential { id: FILE_TOKEN.into(), proof: Proof::Token(hash) });
             self.view.meta.requires_auth = true;
         }

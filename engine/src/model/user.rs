@@ -5,14 +5,17 @@ use std::collections::BTreeSet;
 use keelq_api::{Consumer, Name, Privilege, UserRole};
 use serde::{Deserialize, Serialize};
 
-use super::Digest;
+use super::{Digest, Time};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct User {
     pub name: Consumer,
+    pub created: Time,
     pub roles: BTreeSet<UserRole>,
     pub grants: Vec<Grant>,
     pub credentials: Vec<Credential>,
+    /// For `sys`: the hashes of the tokens from a file that have been replaced, the latest last.
+    pub retired: Vec<[u8; 32]>,
 }
 
 /// It goes by name, so it may be given before its queue is made, and outlasts that.
@@ -61,8 +64,8 @@ pub fn access_key_digest(id: &str) -> Digest {
 }
 
 impl User {
-    pub fn new(name: Consumer) -> Self {
-        User { name, roles: BTreeSet::new(), grants: Vec::new(), credentials: Vec::new() }
+    pub fn new(name: Consumer, created: Time) -> Self {
+        User { name, created, retired: Vec::new(), roles: BTreeSet::new(), grants: Vec::new(), credentials: Vec::new() }
     }
 
     pub fn is_administrator(&self) -> bool {

@@ -92,11 +92,24 @@ pub fn check(message: &api::Message, table: &Table, schema: Option<&Validator>) 
         let mismatch = |why: String| {
             Code::PayloadMismatch.because(format!("the payload does not meet the schema of table \"{name}\": {why}"))
         };
+        if message.payload.as_ref().map_or(Ok(0), |json| check_depth(json.get()))? > limits::SCHEMA_VALUES {
+            let detail = format!(
+                "the payload has more than the limit of {} values for a table with a schema",
+                limits::SCHEMA_VALUES
+            );
+            return Err(Code::TooLarge.because(detail));
+        }
         let value = serde_json::from_slice(&payload.bytes).map_err(|error| mismatch(error.to_string()))?;
         if !schema.is_valid(&value) {
             let error = (payload.size <= EXPLAINED_BYTES).then(|| schema.validate(&value).err()).flatten();
-            // Masked, because errors reach logs and payloads must not.
-            let why = error.map(|error| clip(&format!("at \"{}\", {}", error.instance_path(), error.masked()), 400));
+            // Errors reach logs, and payloads must not. Even a masked error can quote the payload's keys.
+            let why = error.map(|error| match error.kind() {
+                jsonschema::error::ValidationErrorKind::Required { property } => {
+                    format!("it fails {}, for {property}", error.schema_path())
+                }
+                _ => format!("it fails {}", error.schema_path()),
+            });
+            let why = why.map(|why| clip(&why, 400));
             return Err(mismatch(why.unwrap_or_else(|| "it is too large to say where".into())));
         }
     }
@@ -105,7 +118,7 @@ pub fn check(message: &api::Message, table: &Table, schema: Option<&Validator>) 
 
 fn json_size(json: &str) -> Result<usize, Problem> {
     if !json.starts_with('"') {
-        return check_depth(json).map(|()| json.len());
+        return check_depth(json).map(|_| json.len());
     }
     if !json.contains('\\') {
         return Ok(json.len() - 2);
@@ -114,14 +127,15 @@ fn json_size(json: &str) -> Result<usize, Problem> {
     text.map(|text| text.len()).map_err(|_| Code::InvalidArgument.because("it is not Unicode; use payload_base64"))
 }
 
-/// `json` must be valid.
-fn check_depth(json: &str) -> Result<(), Problem> {
-    let (mut depth, mut in_string, mut bytes) = (0, false, json.bytes());
+/// `json` must be valid. It gives about how many values that has.
+fn check_depth(json: &str) -> Result<usize, Problem> {
+    let (mut depth, mut values, mut in_string, mut bytes) = (0, 0, false, json.bytes());
     while let Some(byte) = bytes.next() {
         match byte {
             b'\\' => drop(bytes.next()),
             b'"' => in_string = !in_string,
-            b'[' | b'{' if !in_string => depth += 1,
+            b'[' | b'{' if !in_string => (depth, values) = (depth + 1, values + 1),
+            b',' if !in_string => values += 1,
             b']' | b'}' if !in_string => depth -= 1,
             _ => {}
         }
@@ -130,7 +144,7 @@ fn check_depth(json: &str) -> Result<(), Problem> {
             return Err(Code::InvalidArgument.because(detail));
         }
     }
-    Ok(())
+    Ok(values)
 }
 
 /// Checks a new table's schema, and returns a digest that white space and the order of keys do not change.

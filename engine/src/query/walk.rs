@@ -204,7 +204,15 @@ impl Sweeper {
                 }
             }
         }
-        Ok(Op::Sweep(Sweep { redrive: self.redrive, leased: self.leased, horizon: self.horizon, marks, last }))
+        let is_picky = self.criteria.condition.is_some() || self.criteria.state.is_some();
+        Ok(Op::Sweep(Sweep {
+            redrive: self.redrive,
+            leased: self.leased,
+            is_picky,
+            horizon: self.horizon,
+            marks,
+            last,
+        }))
     }
 
     /// Takes the outcome of an op, and gives the reply if that was the last.

@@ -131,3 +131,15 @@ fn one_log_entry_hands_out_little_more_than_one_reply_may() {
         [false, false, true, true]
     );
 }
+
+#[test]
+fn a_schema_checks_a_limited_number_of_values_and_quotes_none_of_them() {
+    let mut node = Node::in_memory();
+    let schema = json!({"additionalProperties": false});
+    node.ok("create-queue", "q", json!({"payload_type": "json", "payload_schema": schema}));
+    let mut enqueue = |payload| node.call(Call::new("enqueue", "q", json!({"messages": [{"payload": payload}]})));
+    enqueue(json!(vec![0; 100_000])).unwrap();
+    assert!(enqueue(json!(vec![0; 100_001])).unwrap_err().detail.contains("limit of 100000 values"));
+    let refusal = enqueue(json!({"ann@example.com": 1})).unwrap_err().detail;
+    assert!(refusal.contains("additionalProperties") && !refusal.contains("ann@"), "{refusal}");
+}

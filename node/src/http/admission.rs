@@ -16,7 +16,9 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 /// Small calls have a budget of their own, so that no upload can keep an ack or an extend out.
 const SMALL_BYTES: usize = 64 << 10;
-/// For each of the two. A request takes a few times its size in memory on its way to the log.
+/// A body of this size takes no share of a budget. Its connection takes more than that.
+const FREE_BYTES: usize = 4 << 10;
+/// For each of those two. A request takes a few times its size in memory on its way to the log.
 const BUDGET_BYTES: usize = 2 * limits::REQUEST_BYTES;
 /// Large replies that their callers have not read yet. Past this, no call that may make one is let in.
 const UNREAD_BYTES: usize = 4 * limits::REQUEST_BYTES;
@@ -28,36 +30,52 @@ const PATIENCE: (Duration, usize) = (Duration::from_secs(10), 64 << 10);
 pub struct Admission {
     small: Semaphore,
     large: Semaphore,
+    lingering: Semaphore,
     unread: Arc<AtomicUsize>,
 }
 
 impl Default for Admission {
     fn default() -> Self {
-        Admission { small: Semaphore::new(BUDGET_BYTES), large: Semaphore::new(BUDGET_BYTES), unread: Arc::default() }
+        Admission {
+            small: Semaphore::new(BUDGET_BYTES),
+            large: Semaphore::new(BUDGET_BYTES),
+            lingering: Semaphore::new(limits::REQUEST_BYTES),
+            unread: Arc::default(),
+        }
     }
 }
 
 impl Admission {
     /// A body, and its share of the budget, which is to be held until it has been answered.
-    pub async fn read(&self, headers: &HeaderMap, mut body: Body) -> Result<(Bytes, SemaphorePermit<'_>), Problem> {
-        let result = self.collect(&mut body).await;
+    ///
+    /// Calls that `linger` share a budget of their own: those that may wait for ever, and those whose caller is proven only by the body.
+    pub async fn read(
+        &self,
+        headers: &HeaderMap,
+        mut body: Body,
+        lingers: bool,
+    ) -> Result<(Bytes, SemaphorePermit<'_>), Problem> {
+        let result = self.collect(&mut body, lingers).await;
         if result.is_err() {
             discard(headers, body).await;
         }
         result
     }
 
-    async fn collect(&self, body: &mut Body) -> Result<(Bytes, SemaphorePermit<'_>), Problem> {
+    async fn collect(&self, body: &mut Body, lingers: bool) -> Result<(Bytes, SemaphorePermit<'_>), Problem> {
         let declared = body.size_hint().lower().try_into().unwrap_or(usize::MAX);
-        let budget =
-            if body.size_hint().exact().is_some() && declared <= SMALL_BYTES { &self.small } else { &self.large };
+        let budget = match body.size_hint().exact() {
+            _ if lingers => &self.lingering,
+            Some(_) if declared <= SMALL_BYTES => &self.small,
+            _ => &self.large,
+        };
         let mut held = share(budget, 0, declared).await?;
         let (mut bytes, began) = (BytesMut::with_capacity(declared), Instant::now());
         let broken = || Code::Unavailable.because("the request's body stopped before its end; send it again");
         let deadline = |so_far: usize| began + PATIENCE.0 + Duration::from_secs((so_far / PATIENCE.1) as u64);
         while let Some(frame) = timeout_at(deadline(bytes.len()), body.frame()).await.map_err(|_| broken())? {
             let chunk = frame.map_err(|_| broken())?.into_data().unwrap_or_default();
-            if bytes.len() + chunk.len() > held.num_permits() {
+            if bytes.len() + chunk.len() > held.num_permits() + FREE_BYTES {
                 held.merge(share(budget, held.num_permits(), bytes.len() + chunk.len()).await?);
             }
             bytes.extend_from_slice(&chunk);
@@ -98,7 +116,10 @@ async fn share(budget: &Semaphore, has: usize, needs: usize) -> Result<Semaphore
         let detail = format!("the request is over the limit of {} bytes; split it", limits::REQUEST_BYTES);
         return Err(Code::TooLarge.because(detail));
     }
-    let share = timeout(WAIT, budget.acquire_many((needs - has) as u32)).await.ok().and_then(Result::ok);
+    let share = timeout(WAIT, budget.acquire_many(needs.saturating_sub(has + FREE_BYTES) as u32))
+        .await
+        .ok()
+        .and_then(Result::ok);
     share.ok_or_else(|| Code::Overloaded.because("the node has too many request bytes in hand; slow down"))
 }
 

@@ -74,7 +74,9 @@ pub async fn dispatch(
         admission::discard(&parts.headers, body).await;
         return Err(problem.into());
     }
-    let (body, _share) = dispatcher.admission.read(&parts.headers, body).await?;
+    let lingers = ["/dequeue", "/listen", "/stop"].iter().any(|end| parts.uri.path().ends_with(end))
+        || sqs::action(&parts).is_some();
+    let (body, _share) = dispatcher.admission.read(&parts.headers, body, lingers).await?;
     let is_forwarded = parts.extensions.get() == Some(&Origin::Follower);
     let mut call = Kept::new(parts, body, is_forwarded)?;
     if call.is_read() || call.is_dequeue() {

@@ -59,6 +59,8 @@ pub struct Input<B = Empty, Q = Empty> {
     pub part: String,
     pub body: B,
     pub query: Q,
+    /// The body as it came.
+    pub raw: Bytes,
 }
 
 impl<B: DeserializeOwned, Q: DeserializeOwned, S: Send + Sync> FromRequest<S> for Input<B, Q> {
@@ -77,6 +79,7 @@ impl<B: DeserializeOwned, Q: DeserializeOwned, S: Send + Sync> FromRequest<S> fo
             part,
             body: decode::body(&body)?,
             query: decode::query(parts.uri.query().unwrap_or_default())?,
+            raw: body,
         })
     }
 }

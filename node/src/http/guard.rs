@@ -35,10 +35,11 @@ pub async fn admit_here(node: &Node, headers: &HeaderMap) -> Result<(), Problem>
     if is_known { Ok(()) } else { Err(unauthenticated()) }
 }
 
-/// The node's own token for `sys` needs no check, so that it works on a node that has no state yet.
+/// The node's own token for `sys` works while it has no state to check it by.
 fn credential_to_check(node: &Node, credential: Option<Digest>) -> Result<Option<Digest>, Problem> {
     let own = node.options.sys_token.as_ref().map(Digest::of);
-    if !is_secured(node)? || (own.is_some() && own == credential) {
+    let has_state = node.reader().requires_auth().map_err(|fault| failed(node, fault))?;
+    if !has_state && (own.is_none() || own == credential) {
         return Ok(None);
     }
     credential.map(Some).ok_or_else(unauthenticated)
@@ -57,7 +58,8 @@ async fn vouch(node: &Node, credential: Digest) -> Result<bool, Problem> {
     let leadership = node.leadership.borrow().clone();
     let answer = match leadership {
         Leadership::Following(id, leader) => {
-            node.dialer.ask(id, &leader.address, Purpose::Vouch(credential), VOUCH_PATIENCE).await.ok().flatten()
+            let asking = node.errand(node.dialer.ask(id, &leader.address, Purpose::Vouch(credential), VOUCH_PATIENCE));
+            asking.await.ok().flatten()
         }
         _ => vouch_as_leader(node, credential).await,
     };
@@ -80,7 +82,9 @@ pub fn check_browser(node: &Node, headers: &HeaderMap) -> Result<(), Problem> {
     let is_foreign = origin.is_some_and(|origin| origin.split_once("://").map(|(_, rest)| rest) != host);
     // On a network, programs reach a node by all manner of names.
     let is_local = node.options.listen.ip().is_loopback();
-    let why = match host.filter(|host| (is_local || origin.is_some()) && !is_own_name(node, host)) {
+    let is_browser =
+        origin.is_some() || headers.get(header::USER_AGENT).is_some_and(|it| it.as_bytes().starts_with(b"Mozilla/"));
+    let why = match host.filter(|host| (is_local || is_browser) && !is_own_name(node, host)) {
         _ if is_foreign => "a page of another origin may not call this node",
         Some(_) => "this node is not known by the name in Host; use its address, or give it that name with --advertise",
         None => return Ok(()),

@@ -19,6 +19,7 @@ use serde_json::Value;
 use super::dispatch::Dispatcher;
 use super::extract::{Input, JSON, Refusal, respond};
 use super::openapi::Document;
+use crate::service::Notice;
 
 /// A body or a query.
 pub trait Given: DeserializeOwned + JsonSchema + Send + Sync + 'static {}
@@ -105,10 +106,13 @@ impl Table {
     {
         let is_logged = self.is_administration && (!route.starts_with("GET") || route.ends_with("/backup"));
         let handler = move |method: Method, uri: axum::http::Uri, input: Input<B, Q>| async move {
-            let user = is_logged.then(|| input.call.caller.user.clone());
-            let response = serve(input).await.map_err(Refusal)?;
-            user.inspect(|user| tracing::info!(user, "{method} {}", uri.to_string().escape_debug()));
-            Ok::<_, Refusal>(response)
+            // The bodies of the calls about users say which right it is, and have no secret.
+            let detail = if uri.path().starts_with("/v1/users/") { &input.raw[..] } else { &[] };
+            let change = || format!("{method} {uri} {}", String::from_utf8_lossy(detail));
+            let notice = is_logged.then(|| Notice::new(&input.call.caller.user, change().trim_end()));
+            let result = serve(input).await;
+            notice.into_iter().for_each(|notice| notice.end(result.as_ref().err().map(|problem| problem.code)));
+            result.map_err(Refusal)
         };
         self.raw::<B, Q, _>(route, summary, handler)
     }

@@ -28,8 +28,8 @@ use sequencer::Sequencer;
 
 /// A leader whose own fsync takes longer than this hands over.
 const STUCK_DISK: Duration = Duration::from_secs(3);
-/// Browses and views that may be building their replies at once.
-const LARGE_READS: usize = 4;
+/// Browses and views that may be building their replies at once, and large enqueues that may be checking their payloads.
+const LARGE_CALLS: usize = 4;
 
 /// One unbroken stretch in which this node leads and is in touch with a majority.
 pub struct Reign {
@@ -39,9 +39,10 @@ pub struct Reign {
     pub survey: Survey,
     /// Held through a change of members, so that there is one at a time.
     pub changing: tokio::sync::Mutex<()>,
-    /// The queues on which this reign has taken up a message move task, each with that task's start.
+    /// The SQS message move tasks that have a worker in this reign, by queue and start. It is held while one starts.
     pub moves: tokio::sync::Mutex<std::collections::HashSet<(String, u64)>>,
     pub large_reads: Semaphore,
+    pub large_writes: Semaphore,
     pub ended: CancellationToken,
 }
 
@@ -58,7 +59,8 @@ impl Reign {
             survey: Survey::default(),
             changing: Default::default(),
             moves: Default::default(),
-            large_reads: Semaphore::new(LARGE_READS),
+            large_reads: Semaphore::new(LARGE_CALLS),
+            large_writes: Semaphore::new(LARGE_CALLS),
             ended,
         });
         let duties = async {

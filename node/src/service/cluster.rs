@@ -69,7 +69,7 @@ pub async fn is_ready(node: &Node) -> Result<(), Problem> {
         Leadership::Unknown => return Err(unready("it has no leader")),
         Leadership::Leading(reign) => reign.barrier.pass().await.map_err(|_| unready("no majority answers"))?,
         Leadership::Following(id, leader) => {
-            let status = node.dialer.status(id, &leader.address, &mut None).await;
+            let status = node.errand(node.dialer.status(id, &leader.address, &mut None)).await;
             let status = status.ok().filter(|status| status.leader.as_ref().is_some_and(|(leader, _)| *leader == id));
             let applied = status.ok_or_else(|| unready("it has no leader"))?.applied;
             let caught_up = node.raft.wait(Some(CATCH_UP)).applied_index_at_least(applied, "readiness").await;

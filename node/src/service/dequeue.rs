@@ -63,7 +63,18 @@ impl Call {
         };
         let (acked, taken) = match goes_first {
             true => (acking.await?, taking.await?),
-            false => tokio::try_join!(async { acking.await.map_err(interrupted) }, taking)?,
+            false => {
+                // The dequeue is under way, and what it takes must reach the caller even if the acks are refused.
+                let acking = async {
+                    match acking.await {
+                        Err(problem) if !problem.code.is_transient() => {
+                            Ok(Outcome::Settled((0..receipts.len() as u32).collect()))
+                        }
+                        acked => acked.map_err(interrupted),
+                    }
+                };
+                tokio::try_join!(acking, taking)?
+            }
         };
         Ok(api::Dequeued { stale: self.vet(render::settled(acked, &receipts))?.stale, ..taken })
     }

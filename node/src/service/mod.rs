@@ -5,6 +5,7 @@
 
 mod cluster;
 mod dequeue;
+mod notice;
 mod visitor;
 mod writes;
 
@@ -18,6 +19,7 @@ use serde::Serialize;
 use tokio::task::block_in_place;
 
 pub use cluster::{describe, is_ready};
+pub use notice::Notice;
 pub use visitor::Visitor;
 pub use writes::interrupted;
 
@@ -172,7 +174,7 @@ impl Call {
     }
 
     fn key_of(&self, text: &str, request: &impl Serialize) -> CallKey {
-        CallKey::new(&self.caller.user, text, request)
+        CallKey::new(&format!("{}@{}", self.caller.user, self.caller.since.0), text, request)
     }
 
     fn is_remembered(&self, key: Option<CallKey>) -> Result<bool, Problem> {

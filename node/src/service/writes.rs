@@ -139,7 +139,13 @@ impl Call {
     }
 
     fn with_space(&self, prepare: impl FnOnce() -> Result<Op, Error>) -> Result<Op, Error> {
-        let op = if self.bytes > HEAVY_BYTES { block_in_place(prepare) } else { prepare() }?;
+        let op = match self.bytes > HEAVY_BYTES {
+            true => block_in_place(|| {
+                let _turn = self.node.front.block_on(self.reign.large_writes.acquire());
+                prepare()
+            }),
+            false => prepare(),
+        }?;
         self.reign.survey.allow(self.bytes)?;
         Ok(op)
     }

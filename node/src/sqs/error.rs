@@ -76,6 +76,11 @@ impl From<Problem> for Error {
 }
 
 impl Error {
+    /// What the log and the metrics take it for.
+    pub fn code(&self) -> Code {
+        if let Error::Native(problem) = self { problem.code } else { Code::InvalidArgument }
+    }
+
     pub fn is(&self, kind: Kind) -> bool {
         self.clone().into_parts().0 == kind
     }
@@ -112,7 +117,7 @@ impl Error {
     }
 
     pub fn render(self) -> Response {
-        let counted_as = if let Error::Native(problem) = &self { problem.code } else { Code::InvalidArgument };
+        let counted_as = self.code();
         let (kind, message) = self.into_parts();
         let (status, code) = kind.facts();
         let body = json!({"__type": format!("com.amazonaws.sqs#{kind:?}"), "message": message});

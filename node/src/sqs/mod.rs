@@ -29,7 +29,7 @@ use serde::de::DeserializeOwned;
 
 use crate::http::{Origin, PROBLEM_JSON, Refusal, respond};
 use crate::leader::not_leading;
-use crate::service::{Call, Visitor};
+use crate::service::{Call, Notice, Visitor};
 use error::{Error, Kind, Result};
 pub use moves::resume as resume_moves;
 pub use names::ACCOUNT;
@@ -102,9 +102,16 @@ async fn answer(mut request: Parts) -> Result<Response> {
         ..signature::identify(visitor, &request, &body).await?
     };
     let sqs = Sqs { names: Names::for_request(&request, call.node.options.tls.is_some()), call, body };
+    let action = action(&request).unwrap_or_default();
+    let (notice, result) = (sqs.notice(action), perform(&sqs, action).await);
+    notice.into_iter().for_each(|notice| notice.end(result.as_ref().err().map(Error::code)));
+    result
+}
+
+async fn perform(sqs: &Sqs, action: &str) -> Result<Response> {
     macro_rules! actions {
         ($($name:literal => $method:ident,)+) => {
-            match action(&request).unwrap_or_default() {
+            match action {
                 $($name => Ok(ok(&sqs.$method(sqs.input()?).await?)),)+
                 "AddPermission" | "RemovePermission" => Err(error::unsupported("IAM policies are", "use keelq's grants")),
                 other => Err(Kind::InvalidAction.because(format!("The action {} is not valid for this endpoint.", quote(other)))),
@@ -159,8 +166,15 @@ impl Sqs {
         exactly(name, self.call.read(|state| state.card(name)).await)
     }
 
-    fn log(&self, action: &str, queue: &str) {
-        tracing::info!(user = self.call.caller.user, "SQS {action} {queue}");
+    /// For an action that changes a queue, and not its messages one by one.
+    fn notice(&self, action: &str) -> Option<Notice> {
+        let is_change = ["Create", "DeleteQueue", "Purge", "Set", "Tag", "Untag", "Start", "Cancel"]
+            .iter()
+            .any(|it| action.starts_with(it));
+        let body: serde_json::Value = is_change.then(|| serde_json::from_slice(&self.body).ok())??;
+        let subject =
+            ["QueueUrl", "QueueName", "SourceArn", "TaskHandle"].iter().find_map(|field| body[field].as_str())?;
+        Some(Notice::new(&self.call.caller.user, &format!("SQS {action} {subject}")))
     }
 }
 

@@ -145,7 +145,6 @@ impl Sqs {
                 .inspect(|()| drop(tokio::spawn(work(call.clone(), name, task, Duration::ZERO))))
         });
         starting.await.map_err(|_| crate::leader::outcome_unknown())??;
-        self.log("StartMessageMoveTask", &source.name);
         Ok(json!({"TaskHandle": handle}))
     }
 

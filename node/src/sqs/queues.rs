@@ -45,6 +45,9 @@ impl Sqs {
                 false => "Can only include alphanumeric characters, hyphens, or underscores. 1 to 80 in length",
             }));
         }
+        if name.eq_ignore_ascii_case("public.fifo") {
+            return Err(error::invalid("QueueName", name, "In keelq that is another way to write the name fifo"));
+        }
         let mut amendment = Amendment { tags: checked(&name, Given::new(), tags)?, ..attributes::defaults() };
         let wanted = self.amend(&name, &attributes, &mut amendment).await?;
         let exists = |rest: &str| Err(Kind::QueueNameExists.because(format!("A queue already exists with {rest}")));
@@ -65,7 +68,6 @@ impl Sqs {
             }
             Err(error) if error.is(Kind::QueueDoesNotExist) => {
                 self.call.change(amendment.create(&name)).await?;
-                self.log("CreateQueue", &name);
             }
             Err(error) => return Err(error),
         }
@@ -83,7 +85,6 @@ impl Sqs {
             card => drop(card?),
         }
         self.call.change(query::drop_queue(name, ChangeOptions { force: Some(true), ..Default::default() })).await?;
-        self.log("DeleteQueue", name);
         Ok(Empty {})
     }
 
@@ -98,7 +99,6 @@ impl Sqs {
         let noted =
             Amendment { notes: vec![(PURGED.0.into(), Some(self.seconds().to_string()))], ..Default::default() };
         self.call.part("note").change_for(&name, noted.alter(&name)?).await.map_err(interrupted)?;
-        self.log("PurgeQueue", &name);
         Ok(Empty {})
     }
 
@@ -188,7 +188,6 @@ impl Sqs {
 
     pub(super) async fn alter(&self, action: &str, queue: &str, amendment: Amendment) -> Result<Empty> {
         self.call.change_for((action, String::from_utf8_lossy(&self.body)), amendment.alter(queue)?).await?;
-        self.log(action, queue);
         Ok(Empty {})
     }
 

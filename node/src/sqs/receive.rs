@@ -1,7 +1,7 @@
 //! `ReceiveMessage`, and what is done with a receipt handle. A visibility timeout is a lease.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use keelq_api::decode::clip;
 use keelq_api::{self as api, Delivery, Empty, Timestamp, Uuid, Wait};
@@ -92,7 +92,12 @@ impl Sqs {
         let key = attempt.map(|id| Key { text: format!("{}\n{id}", card.name), is_borrowed: false, is_repeat: false });
         let call = Call { key: key.or(self.call.key.clone()), ..self.call.clone() };
         let dequeue = api::Dequeue { max, per_key: max, wait, lease: Some(lease.into()), ..Default::default() };
-        let messages = call.dequeue(&card.name, dequeue).await?.messages;
+        let (began, mut messages) = (Instant::now(), call.dequeue(&card.name, dequeue.clone()).await?.messages);
+        // What the attempt once got is gone, so this is a receive like any other.
+        if messages.is_empty() && attempt.is_some() {
+            let anew = Call { waited: self.call.waited.saturating_add(began.elapsed()), ..self.call.clone() };
+            messages = anew.dequeue(&card.name, dequeue).await?.messages;
+        }
         // The repeat of an attempt starts the timeout again.
         if !messages.is_empty() && (hidden == 0 || attempt.is_some()) {
             let receipts = messages.iter().filter_map(|message| message.receipt.clone()).collect();

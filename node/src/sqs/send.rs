@@ -10,7 +10,7 @@ use super::batch::{self, Batch, Results};
 use super::error::{self, Kind, Result};
 use super::message::{self, Attributes};
 use super::signature::sha256;
-use super::{Sqs, attributes, names, within};
+use super::{Sqs, attributes, names};
 use crate::service::interrupted;
 
 /// A call, or an entry of a batch.
@@ -151,8 +151,10 @@ impl Send {
             message = message.header(message::SENDER, sender);
         }
         let Some(group) = &self.message_group_id else {
-            message.delay =
-                within("DelaySeconds", self.delay_seconds, 0..=900)?.map(|delay| Duration::from_secs(delay).into());
+            if let Some(delay) = self.delay_seconds.filter(|delay| !(0..=900).contains(delay)) {
+                return Err(error::invalid("DelaySeconds", delay, "DelaySeconds must be >= 0 and <= 900"));
+            }
+            message.delay = self.delay_seconds.map(|delay| Duration::from_secs(delay as u64).into());
             return Ok(message);
         };
         let id = self.message_deduplication_id.clone().unwrap_or_else(|| sha256(body.as_bytes()));

@@ -197,12 +197,16 @@ async fn a_lost_sys_token_is_replaced_by_its_file_and_authentication_stays_on_wi
     };
     assert!(is_let_in(&cluster, Some(SYS_TOKEN)).await);
     std::fs::write(cluster.root().join("sys-token"), "another").unwrap();
-    for _ in 0..2 {
+    for _ in 0..3 {
         cluster.kill(&[0]).await.unwrap();
         cluster.start_all().await.unwrap();
         assert!(is_let_in(&cluster, Some("another")).await);
         assert!(!is_let_in(&cluster, Some(SYS_TOKEN)).await && !is_let_in(&cluster, None).await);
-        cluster.nodes[0].flags.clear();
+        // A node that still has the old token does not bring it back, and one with none leaves authentication on.
+        if std::fs::read_to_string(cluster.root().join("sys-token")).unwrap() == SYS_TOKEN {
+            cluster.nodes[0].flags.clear();
+        }
+        std::fs::write(cluster.root().join("sys-token"), SYS_TOKEN).unwrap();
     }
 }
 
@@ -254,6 +258,7 @@ async fn changes_are_logged_with_their_user_and_no_secret_or_payload_is() {
     }
     let log = Vec::from_iter(cluster.last_log(0).lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
     assert!(log.iter().any(|line| line["user"] == "ann" && line["message"] == "PUT /v1/queues/hr.jobs"), "{log:?}");
+    assert!(cluster.log(0).contains(r#"\"schema\":\"hr\""#), "a grant is logged with what it grants");
     let seen = [cluster.log(0), metrics, run(SYS_TOKEN, "user list").await].concat();
     assert!(!["a-private-payload", &token, SYS_TOKEN, "secret-of"].iter().any(|secret| seen.contains(secret)));
     run(SYS_TOKEN, "user drop ann").await;
@@ -274,4 +279,25 @@ async fn with_authentication_off_a_web_page_cannot_drive_a_node() {
     ] {
         assert_eq!(http::call_with(&url, "PUT /v1/queues/q", headers, "").await.unwrap().status, status, "{headers:?}");
     }
+}
+
+#[tokio::test]
+async fn a_dequeue_whose_acks_are_refused_still_gives_what_it_took() {
+    let cluster = secured(1).await;
+    let (sys, url) = (client_with(&cluster, SYS_TOKEN), cluster.nodes[0].url());
+    sys.user("ann").create(Default::default()).await.unwrap();
+    sys.user("ann")
+        .grant(Grant { privilege: Privilege::Dequeue, queue: Some("b".into()), schema: None })
+        .await
+        .unwrap();
+    for name in ["a", "b"] {
+        sys.queue(name).create(Default::default()).await.unwrap();
+        sys.queue(name).enqueue(Message::text(name)).await.unwrap();
+    }
+    let (token, foreign) =
+        (sys.user("ann").create_token().await.unwrap().token, sys.queue("a").dequeue().await.unwrap().unwrap().receipt);
+    let reply = call(&url, Some(&token), "/v1/queues/b/dequeue", &json!({"ack": [foreign], "visibility": "immediate"}))
+        .await
+        .body;
+    assert_eq!((&reply["messages"][0]["payload"], &reply["stale"]), (&json!("b"), &json!([foreign])));
 }

@@ -49,7 +49,8 @@ async fn bad_input_gets_its_problem_changes_nothing_and_stops_no_node() {
     let messages = |count: usize, message: &str| format!(r#"{{"messages":[{}]}}"#, vec![message; count].join(","));
     let deep = format!(r#"{{"payload":{}{}}}"#, "[".repeat(100_000), "]".repeat(100_000));
     let large = format!(r#"{{"payload":"{}"}}"#, "x".repeat((1 << 20) + 1));
-    let cases: [(&str, String, u16, &str, &str); 22] = [
+    let cases: [(&str, String, u16, &str, &str); 23] = [
+        (enqueue, r#"{"messages":["a private payload"]}"#.into(), 400, "invalid_argument", "string, expected"),
         (enqueue, "{".into(), 400, "invalid_argument", "not valid JSON"),
         (enqueue, "[]".into(), 400, "invalid_argument", "JSON object"),
         (enqueue, "".into(), 400, "invalid_argument", "messages"),

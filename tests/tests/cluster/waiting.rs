@@ -173,3 +173,18 @@ async fn waiting_and_empty_polls_write_nothing() {
     };
     eventually("a second passes with no log entry", is_quiet).await.unwrap();
 }
+
+#[tokio::test]
+async fn waiters_with_large_bodies_keep_no_enqueue_out() {
+    let (cluster, _, jobs) = with_jobs(1).await;
+    let padded = bytes::Bytes::from(format!(r#"{{"correlation": "none"}}{}"#, " ".repeat(31 << 20)));
+    let url = cluster.nodes[0].url();
+    let mut waiters = futures_util::stream::FuturesUnordered::from_iter(
+        (0..3).map(|_| keelq_chaos::http::call(&url, "/v1/queues/jobs/dequeue", None, padded.clone())),
+    );
+    // Once one is refused, their budget is used up.
+    assert_eq!(futures_util::StreamExt::next(&mut waiters).await.unwrap().unwrap().code(), (429, "overloaded"));
+    let large = json!({"messages": vec![json!({"payload": "x".repeat(1 << 20)}); 4]});
+    assert_eq!(cluster.call(0, "/v1/queues/jobs/enqueue", large).await.unwrap().status, 200);
+    assert!(jobs.dequeue().await.unwrap().is_some());
+}

@@ -75,6 +75,13 @@ class Client(Calls["Client"]):
     def _work(
         self, queue: str, handler: Callable[[Job], Verdict], concurrency: int, until: Flag | None, given: Work
     ) -> None:
+        def handle(job: Job) -> Verdict:
+            try:
+                return handler(job)
+            except (StopIteration, SystemExit, KeyboardInterrupt) as error:
+                # asyncio cannot carry the first, and would end its loop at the others.
+                raise RuntimeError(repr(error)) from error
+
         async def work(threads: ThreadPoolExecutor) -> None:
             loop, stop = asyncio.get_running_loop(), threading.Event()
             if until is None and threading.current_thread() is threading.main_thread():
@@ -83,7 +90,7 @@ class Client(Calls["Client"]):
                     restoring.callback(signal.signal, number, old)
             async with AsyncClient(**self._settings) as client:
                 await client._work(
-                    queue, lambda job: loop.run_in_executor(threads, handler, job), concurrency, until or stop, given
+                    queue, lambda job: loop.run_in_executor(threads, handle, job), concurrency, until or stop, given
                 )
 
         with contextlib.ExitStack() as restoring, ThreadPoolExecutor(max(concurrency, 1), "keelq-worker") as threads:

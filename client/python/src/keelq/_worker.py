@@ -1,6 +1,7 @@
 """The worker loop: it fetches as much as it has room for, runs a handler on each, and settles."""
 
 import asyncio
+import contextlib
 import logging
 import random
 import time
@@ -19,6 +20,10 @@ _log = logging.getLogger("keelq")
 _BACKOFF = (0.1, 2.0)
 #: How long one fetch waits, and so how soon a stop is noticed. An empty one costs the cluster no write.
 _POLL = 1.0
+#: A queue's own lease may be too short to extend in time: an SQS queue's can be 0.
+_SHORTEST_LEASE = 1.0
+#: How long a stopping worker tries to give back what it may have taken. That comes back by itself, too.
+_FAREWELL = 5.0
 
 
 class Flag(Protocol):
@@ -81,8 +86,8 @@ class Worker:
         #: What is done and not yet acked, and the turn to ack it, so that one call takes all that has gathered.
         self._done: list[Job] = []
         self._acking = asyncio.Lock()
-        #: The key and the size of a fetch whose outcome is unknown.
-        self._doubt: tuple[str, int] | None = None
+        #: The key, the size and the start of a fetch whose outcome is unknown.
+        self._doubt: tuple[str, int, float] | None = None
 
     async def run(self) -> None:
         keeper = asyncio.create_task(self._keep())
@@ -116,49 +121,59 @@ class Worker:
                     _log.warning("waiting, because %s", error)
                 await asyncio.sleep(pause * random.uniform(0.5, 1))
                 pause = min(2 * pause, _BACKOFF[1])
+        if self._doubt:
+            with contextlib.suppress(Error, TimeoutError):
+                await asyncio.wait_for(self._fetch(), _FAREWELL)
 
     async def _fetch(self) -> None:
         if "lease" not in self._given:
-            self._given["lease"] = (await self._queue.info())["lease"]
+            self._given["lease"] = max((await self._queue.info())["lease"], _SHORTEST_LEASE)
         request: Dequeue = {"wait": _POLL, **self._given}  # type: ignore[typeddict-item]
         doubt, self._doubt, room = self._doubt, None, self._concurrency - len(self._running)
+        asked, lease = time.monotonic(), seconds(self._given["lease"])
         if doubt:
-            request["repeat"], room = doubt
+            request["repeat"], room, asked = doubt
         try:
             messages = await self._queue.dequeue_many(room, **request)
         except OutcomeUnknown as error:
-            self._doubt = (error.key, room)
+            self._doubt = (error.key, room, asked)
             raise
         if messages and self._until.is_set():
             await self._client.nack(messages, action="release")
             return
-        for message in messages:
-            job = Job(**vars(message))
-            job._deadline = time.monotonic() + seconds(self._given["lease"])
+        jobs = [Job(**vars(message)) for message in messages]
+        for job in jobs:
+            job._deadline = asked + lease
+        # A long wait cannot be told from a failover, through which the leases ran.
+        if time.monotonic() - asked > lease / 3:
+            await self._extend(jobs)
+        for job in jobs:
             task = asyncio.create_task(self._handle(job))
             self._running[task] = job
             task.add_done_callback(self._running.pop)
 
     async def _keep(self) -> None:
         while True:
-            lease = self._given.get("lease")
-            await asyncio.sleep(0.01 if lease is None else seconds(lease) / 3)
-            jobs, sent = list(self._running.values()), time.monotonic()
-            if not jobs or lease is None:
-                continue
-            try:
-                stale = set(await self._client.extend(jobs, lease=lease))
-            except Error as error:
-                _log.warning("cannot extend the leases: %s", error)
-                continue
-            for job in jobs:
-                job._deadline = sent if job.receipt in stale else sent + seconds(lease)
+            await asyncio.sleep(seconds(self._given.get("lease", _SHORTEST_LEASE)) / 3)
+            await self._extend(list(self._running.values()))
+
+    async def _extend(self, jobs: list[Job]) -> None:
+        if not jobs:
+            return
+        sent, lease = time.monotonic(), self._given["lease"]
+        try:
+            stale = set(await self._client.extend(jobs, lease=lease))
+        except Error as error:
+            _log.warning("cannot extend the leases: %s", error)
+            return
+        for job in jobs:
+            job._deadline = sent if job.receipt in stale else sent + seconds(lease)
 
     async def _handle(self, job: Job) -> None:
         try:
             try:
-                verdict = await self._handler(job)
-            except Exception as error:
+                verdict = Snooze(0) if job.is_lost else await self._handler(job)
+            except (Exception, SystemExit) as error:
                 _log.warning("message %s failed", job.id, exc_info=True)
                 stale = await self._fail(job, f"{type(error).__name__}: {error}")
             else:

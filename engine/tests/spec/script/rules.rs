@@ -208,6 +208,8 @@ scripts! {
     a_transaction_is_its_beginners
     a_revocation_holds_at_once
     sys_stays_an_administrator
+    a_grant_on_one_queue_reaches_no_other
+    a_new_user_inherits_nothing_from_a_namesake
 
     // For the sake of SQS
     a_late_ack_works_until_the_next_delivery
