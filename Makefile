@@ -1,6 +1,6 @@
 # Each target installs what is missing first; see deploy/setup.sh.
 
-.PHONY: demo dev test lint compare measure build release setup
+.PHONY: demo dev test lint compare measure build release package setup
 
 demo: build ## An order pipeline on three nodes, whose leader is killed half-way
 	target/debug/keelq-demo
@@ -14,12 +14,15 @@ test: build ## Every test
 	cargo test --workspace --locked -- --test-threads=$${TEST_THREADS:-2}
 	.venv/bin/pytest -q tests/python
 
+# The client is also checked alone, for only then does it see the API's types as programs do.
 lint: setup ## The formatter and the linters
 	@deploy/setup.sh --linters
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo clippy -p keelq-client --examples --locked -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc --workspace --no-deps --locked
 	cargo fmt --manifest-path compare/Cargo.toml --check
-	shellcheck deploy/setup.sh deploy/try-compose .ci/run compare/run
+	shellcheck deploy/setup.sh deploy/package deploy/try-compose .ci/run compare/run
 	.venv/bin/ruff format --check client/python tests/python
 	.venv/bin/ruff check client/python tests/python
 	.venv/bin/mypy --strict client/python/src client/python/examples
@@ -36,6 +39,10 @@ build: setup
 
 release: setup ## An optimized target/release/keelq
 	cargo build --workspace --bins --release --locked
+
+package: setup ## A tarball, a .deb and the Python wheel, in target/dist
+	@deploy/setup.sh --python
+	deploy/package
 
 setup:
 	@deploy/setup.sh

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what building keelq needs and is missing, and says so. With --linters, what `make lint`
-# needs, and with --tests, what `make test` does.
+# needs; with --tests, what `make test` does; with --python, only the Python tools.
 #
 # The rocksdb crate needs libclang, and compiles RocksDB unless it is pointed at a built one. Where
 # micromamba, mamba or conda is at hand, this takes conda-forge's build of the same version, and writes
@@ -76,6 +76,11 @@ TOML
 if ! have cargo; then
   say "Rust is missing; install it with rustup, and run this again"
   exit 1
+fi
+
+if [[ ${1:-} == --python ]]; then
+  python_tools
+  exit 0
 fi
 
 missing=()

@@ -8,6 +8,7 @@ use crate::{Privilege, UserRole};
 /// The body of `PUT /v1/users/{u}`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct UserOptions {
     /// Replaces the user's roles, if it is given.
     pub roles: Option<Vec<UserRole>>,
@@ -15,6 +16,7 @@ pub struct UserOptions {
 
 /// A user.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct User {
     pub name: String,
     pub roles: Vec<UserRole>,
@@ -25,6 +27,7 @@ pub struct User {
 
 /// A page of users.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Users {
     pub users: Vec<User>,
     pub cursor: Option<String>,
@@ -33,6 +36,7 @@ pub struct Users {
 /// A privilege on a queue or on a schema. `type_access` is on neither.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Grant {
     pub privilege: Privilege,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -43,6 +47,7 @@ pub struct Grant {
 
 /// A new token. Only its hash is stored, so this is the one time that it is shown.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Token {
     pub id: String,
     /// It is sent as `Authorization: Bearer`.
@@ -51,6 +56,7 @@ pub struct Token {
 
 /// A new access key, for SQS clients. This is the one time that its secret is shown.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct AccessKey {
     /// `AWS_ACCESS_KEY_ID`. It is revoked as a token is.
     pub id: String,

@@ -12,6 +12,7 @@ use crate::{Visibility, Wait};
 /// The body of `POST /v1/queues/{q}/enqueue`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Enqueue {
     #[serde(deserialize_with = "per_call")]
     pub messages: Vec<Message>,
@@ -26,6 +27,7 @@ pub struct Enqueue {
 
 /// The reply to an enqueue.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Enqueued {
     /// In the order of the messages.
     pub ids: Vec<Uuid>,
@@ -36,6 +38,7 @@ pub struct Enqueued {
 /// The body of `POST /v1/queues/{q}/dequeue`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Dequeue {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub consumer: Option<String>,
@@ -78,6 +81,7 @@ pub struct Dequeue {
 
 /// The reply to a dequeue. It has no messages when the wait ran out.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Dequeued {
     pub messages: Vec<Delivery>,
     pub end_of_group: bool,
@@ -92,6 +96,7 @@ pub struct Dequeued {
 /// The body of `POST /v1/ack`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Ack {
     #[serde(deserialize_with = "per_call")]
     pub receipts: Vec<String>,
@@ -106,6 +111,7 @@ pub struct Ack {
 /// The body of `POST /v1/nack`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Nack {
     #[serde(deserialize_with = "per_call")]
     pub receipts: Vec<String>,
@@ -119,6 +125,7 @@ pub struct Nack {
 /// The body of `POST /v1/extend`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Extend {
     #[serde(deserialize_with = "per_call")]
     pub receipts: Vec<String>,
@@ -131,6 +138,7 @@ pub struct Extend {
 
 /// The reply to an ack, a nack or an extend.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Settled {
     /// The receipts that did nothing, because their delivery was over.
     pub stale: Vec<String>,
@@ -139,6 +147,7 @@ pub struct Settled {
 /// The body of `POST /v1/commit`: acks and enqueues that happen together or not at all.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Commit {
     #[serde(deserialize_with = "per_call")]
     pub ack: Vec<String>,
@@ -149,6 +158,7 @@ pub struct Commit {
 /// The messages that a commit enqueues on one queue.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Shipment {
     pub queue: String,
     #[serde(deserialize_with = "per_call")]
@@ -157,6 +167,7 @@ pub struct Shipment {
 
 /// The reply to a commit: a list of each for each item of `enqueue`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Committed {
     pub ids: Vec<Vec<Uuid>>,
     pub duplicates: Vec<Vec<usize>>,
@@ -165,6 +176,7 @@ pub struct Committed {
 /// The body of `POST /v1/transactions`, and of a transaction's `extend`.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Timeout {
     /// 60 s at the beginning and unchanged by an extend, unless given.
     pub timeout: Option<Seconds>,
@@ -172,6 +184,7 @@ pub struct Timeout {
 
 /// A transaction. Once it has ended only its id and state are known.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Transaction {
     pub txn: Uuid,
     pub state: TransactionState,
@@ -191,6 +204,7 @@ pub struct Transaction {
 
 /// A page of open transactions.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Transactions {
     pub transactions: Vec<Transaction>,
     pub cursor: Option<String>,
@@ -199,6 +213,7 @@ pub struct Transactions {
 /// The body of a purge or a redrive. A message must meet every selector given.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Selection {
     /// Must be `true` when there is no selector.
     pub all: Option<bool>,
@@ -214,6 +229,7 @@ pub struct Selection {
 
 /// The reply to a purge or a redrive.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Count {
     pub count: u64,
 }
@@ -221,6 +237,7 @@ pub struct Count {
 /// The body of `POST /v1/listen`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Listen {
     #[serde(deserialize_with = "per_call")]
     pub targets: Vec<Target>,
@@ -231,6 +248,7 @@ pub struct Listen {
 /// A queue, and a consumer if it has several.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Target {
     pub queue: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -239,12 +257,14 @@ pub struct Target {
 
 /// The reply to a listen: the targets that have a ready message.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Heard {
     pub ready: Vec<Target>,
 }
 
 /// Whether delays end, messages expire and retention runs out.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct TimeManager {
     pub running: bool,
 }

@@ -20,6 +20,7 @@ use crate::{Delivery, Grouping, PayloadType, QueueType, Seconds, SortField, Stat
 /// The body of `PUT` and `PATCH /v1/tables/{t}`. Only `storage` and `comment` can be altered.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct TableOptions {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub payload_type: Option<PayloadType>,
@@ -41,6 +42,7 @@ pub struct TableOptions {
 /// A table's quotas, as they are asked for.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct StorageOptions {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_payload_bytes: Option<u64>,
@@ -52,6 +54,7 @@ pub struct StorageOptions {
 
 /// A table's quotas.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Storage {
     pub max_payload_bytes: u64,
     pub max_messages: Option<u64>,
@@ -60,6 +63,7 @@ pub struct Storage {
 
 /// A queue table.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Table {
     pub name: String,
     pub owner: String,
@@ -77,6 +81,7 @@ pub struct Table {
 /// With no `table`, the queue gets a table of its own, which the last six fields describe.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct QueueOptions {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub table: Option<String>,
@@ -188,6 +193,7 @@ impl<'de> Deserialize<'de> for Retries {
 
 /// A queue.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Queue {
     pub name: String,
     pub table: String,
@@ -216,6 +222,7 @@ pub struct Queue {
 
 /// What has happened in a queue since it was created, counted for each message and consumer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Totals {
     /// Arrivals, by a committed enqueue or from another queue.
     pub enqueued: u64,
@@ -226,6 +233,7 @@ pub struct Totals {
 
 /// Messages by state, one per message and consumer. A held message is under `held` alone.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Counts {
     pub waiting: u64,
     pub ready: u64,
@@ -237,6 +245,7 @@ pub struct Counts {
 /// The body of `POST /v1/queues/{q}/start`. A direction is started unless it is `false`.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Start {
     pub enqueue: Option<bool>,
     pub dequeue: Option<bool>,
@@ -245,6 +254,7 @@ pub struct Start {
 /// The body of `POST /v1/queues/{q}/stop`. A direction is stopped unless it is `false`.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Stop {
     pub enqueue: Option<bool>,
     pub dequeue: Option<bool>,
@@ -255,6 +265,7 @@ pub struct Stop {
 /// The body of `PUT /v1/queues/{q}/subscribers/{name}`. It replaces what was there.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct SubscriberOptions {
     pub address: Option<String>,
     pub protocol: Option<i64>,
@@ -264,6 +275,7 @@ pub struct SubscriberOptions {
 
 /// A subscriber of a queue.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Subscriber {
     pub name: String,
     pub address: Option<String>,
@@ -275,6 +287,7 @@ pub struct Subscriber {
 /// The query of a create, alter, drop or subscriber change.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct ChangeOptions {
     pub txn: Option<Uuid>,
     /// Unless `false`, `txn` is committed together with the change. `false` stages the change in it.
@@ -285,6 +298,7 @@ pub struct ChangeOptions {
 
 /// The reply (202) to a change that was staged.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Staged {
     pub txn: Uuid,
 }
@@ -292,6 +306,7 @@ pub struct Staged {
 /// The query of a listing that has no filters.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Paging {
     pub limit: Option<usize>,
     pub cursor: Option<String>,
@@ -300,6 +315,7 @@ pub struct Paging {
 /// The query of `GET /v1/tables`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct ListTables {
     pub owner: Option<String>,
     pub limit: Option<usize>,
@@ -309,6 +325,7 @@ pub struct ListTables {
 /// The query of `GET /v1/queues`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct ListQueues {
     pub owner: Option<String>,
     pub table: Option<String>,
@@ -319,6 +336,7 @@ pub struct ListQueues {
 /// The query of `GET /v1/tables/{t}/messages`. A row must meet every filter given.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct ListMessages {
     pub queue: Option<String>,
     pub state: Option<State>,
@@ -332,6 +350,7 @@ pub struct ListMessages {
 
 /// A page of tables. `cursor` gets the next one.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Tables {
     pub tables: Vec<Table>,
     pub cursor: Option<String>,
@@ -339,6 +358,7 @@ pub struct Tables {
 
 /// A page of queues.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Queues {
     pub queues: Vec<Queue>,
     pub cursor: Option<String>,
@@ -346,6 +366,7 @@ pub struct Queues {
 
 /// A page of subscribers.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Subscribers {
     pub subscribers: Vec<Subscriber>,
     pub cursor: Option<String>,
@@ -353,6 +374,7 @@ pub struct Subscribers {
 
 /// A page of a table's view: a row for each message and consumer.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Messages {
     pub messages: Vec<Delivery>,
     pub cursor: Option<String>,

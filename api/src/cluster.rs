@@ -8,6 +8,7 @@ use crate::{Role, Seconds};
 
 /// The cluster, as its leader sees it; with no leader, as the node that was asked does.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Cluster {
     /// Absent until the cluster has formed.
     pub id: Option<Uuid>,
@@ -18,6 +19,7 @@ pub struct Cluster {
 
 /// A node of the cluster.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Member {
     pub name: String,
     pub url: String,
@@ -36,6 +38,7 @@ pub struct Member {
 /// The body of `POST /v1/cluster/transfer-leader`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct TransferLeader {
     /// The follower that is furthest along, unless given.
     pub to: Option<String>,
@@ -43,6 +46,7 @@ pub struct TransferLeader {
 
 /// The reply to `POST /v1/cluster/verify`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Verified {
     /// Every member answered, and with the same hash.
     pub consistent: bool,
@@ -53,6 +57,7 @@ pub struct Verified {
 
 /// One member's answer to a verify.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct MemberHash {
     pub name: String,
     pub hash: Option<String>,

@@ -2,17 +2,26 @@
 //!
 //! Every name here is part of the HTTP API and is kept for good. Requests refuse unknown fields, so
 //! that a typo is an error. Replies accept them, so that an old client can read a newer node.
+//!
+//! Most of these types can gain fields, so a request is built from its default:
+//!
+//! ```
+//! # use std::time::Duration;
+//! let options = keelq_api::QueueOptions::default().max_retries(5).retry_delay(Duration::from_secs(10));
+//! ```
 
 mod access;
 mod calls;
 mod catalog;
 mod cluster;
+#[doc(hidden)]
 pub mod decode;
 mod error;
 pub mod limits;
 mod message;
 mod name;
 mod schema;
+mod setters;
 mod time;
 mod words;
 
@@ -22,6 +31,7 @@ pub use catalog::*;
 pub use cluster::*;
 pub use error::{Code, Problem};
 pub use message::*;
+#[doc(hidden)]
 pub use name::{Consumer, Name};
 pub use time::{Seconds, Timestamp, Wait};
 pub use uuid::Uuid;

@@ -16,6 +16,7 @@ use serde_json::value::RawValue;
 use uuid::Uuid;
 
 use crate::decode::{self, given};
+use crate::setters::setters;
 use crate::{Deviation, Reason, Seconds, State, Timestamp, limits};
 
 /// A message to enqueue.
@@ -60,16 +61,6 @@ pub struct Message {
     pub sequence_deviation: Option<Deviation>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub relative_msgid: Option<Uuid>,
-}
-
-macro_rules! setters {
-    ($($(#[$meta:meta])* $field:ident: $given:ty;)+) => {$(
-        $(#[$meta])*
-        pub fn $field(mut self, $field: $given) -> Self {
-            self.$field = Some($field.into());
-            self
-        }
-    )+};
 }
 
 impl Message {
@@ -147,6 +138,7 @@ fn headers<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, Header
 
 /// A message as a dequeue or a table's view shows it to one consumer.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Delivery {
     pub id: Uuid,
     pub queue: String,
@@ -225,6 +217,7 @@ impl Delivery {
 
 /// Why a message left its queue, and from where.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Exception {
     pub reason: Reason,
     pub queue: String,
@@ -239,6 +232,7 @@ pub struct Exception {
 /// A consumer. Its address and protocol are kept and shown, and mean nothing to keelq.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Agent {
     pub name: String,
     #[serde(skip_serializing_if = "Option::is_none")]

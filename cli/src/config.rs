@@ -67,7 +67,10 @@ fn flags_from(path: &Path, name: &str, given: &ArgMatches) -> Result<Vec<OsStrin
     // The parser's own report quotes the line, which may have a token.
     let table = text.parse::<toml::Table>().map_err(|error| {
         let line = text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|&byte| byte == b'\n').count();
-        anyhow!("line {}: {}", line + 1, error.message())
+        let is_pasted =
+            text.lines().nth(line).is_some_and(|line| line.contains(['\u{a0}', '\u{200b}', '“', '”', '‘', '’']));
+        let hint = if is_pasted { "; it has a curly quote or an unusual space, so type it again" } else { "" };
+        anyhow!("line {}: {}{hint}", line + 1, error.message())
     })?;
     let root = Cli::command();
     let own =
@@ -139,5 +142,31 @@ mod tests {
         let mut root = command();
         root.build();
         check(&root, "keelq");
+    }
+
+    /// `RECORD=1` writes the list anew, once all that is in it has been found.
+    #[test]
+    fn every_released_command_flag_and_variable_is_still_there() {
+        fn list(command: &Command, path: &str, all: &mut String) {
+            let own = command.get_arguments().filter(|arg| !arg.is_global_set() || path == "keelq");
+            let names = own.flat_map(|arg| {
+                let longs = arg.get_long().into_iter().chain(arg.get_all_aliases().unwrap_or_default());
+                let flags = longs.map(|long| format!(" --{long}")).chain(arg.get_short().map(|it| format!(" -{it}")));
+                flags.chain(arg.get_env().map(|name| format!(" {}", name.display())))
+            });
+            *all += &format!("{path}:{}\n", String::from_iter(names));
+            command.get_subcommands().for_each(|inner| list(inner, &format!("{path} {}", inner.get_name()), all));
+        }
+        let (path, mut now) = (concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/released/flags.txt"), String::new());
+        list(&Cli::command(), "keelq", &mut now);
+        for (command, names) in std::fs::read_to_string(path).unwrap().lines().map(|it| it.split_once(':').unwrap()) {
+            let kept = now.lines().find_map(|line| line.strip_prefix(command)?.strip_prefix(':')).expect(command);
+            for name in names.split_whitespace() {
+                assert!(kept.split(' ').any(|other| other == name), "{command} has lost {name}");
+            }
+        }
+        if std::env::var_os("RECORD").is_some() {
+            std::fs::write(path, now).unwrap();
+        }
     }
 }

@@ -6,25 +6,22 @@ use keelq_client::api::{QueueOptions, SubscriberOptions};
 use keelq_client::{Client, Message, Result};
 use serde_json::{Value, json};
 
-const SUBSCRIBERS: [(&str, Option<&str>); 3] =
-    [("audit", None), ("europe", Some("headers.region = 'eu'")), ("fraud", Some("payload.amount > 500"))];
-
 #[tokio::main]
 async fn main() -> Result<()> {
     let url = std::env::var("KEELQ_URL").unwrap_or("http://127.0.0.1:7420".into());
     let client = Client::connect(url.split(',')).await?;
     let payments = client.queue("example.payments");
-    payments.create(QueueOptions { multiple_consumers: Some(true), ..Default::default() }).await?;
-    for (name, rule) in SUBSCRIBERS {
-        payments.subscribe(name, SubscriberOptions { rule: rule.map(Into::into), ..Default::default() }).await?;
-    }
+    payments.create(QueueOptions::default().multiple_consumers(true)).await?;
+    payments.subscribe("audit", SubscriberOptions::default()).await?;
+    payments.subscribe("europe", SubscriberOptions::default().rule("headers.region = 'eu'")).await?;
+    payments.subscribe("fraud", SubscriberOptions::default().rule("payload.amount > 500")).await?;
 
     for (amount, region) in [(20, "eu"), (900, "us")] {
         let payment = json!({ "amount": amount, "note": format!("{amount} from {region}") });
         payments.enqueue(Message::json(&payment)?.header("region", region)).await?;
     }
 
-    for (name, _) in SUBSCRIBERS {
+    for name in ["audit", "europe", "fraud"] {
         let mut notes = Vec::new();
         for payment in payments.dequeue().consumer(name).max(10).await?.messages {
             notes.extend(payment.json::<Value>()?["note"].as_str().map(str::to_owned));

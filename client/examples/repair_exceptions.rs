@@ -10,7 +10,7 @@ async fn main() -> Result<()> {
     let url = std::env::var("KEELQ_URL").unwrap_or("http://127.0.0.1:7420".into());
     let client = Client::connect(url.split(',')).await?;
     let (mail, exceptions) = (client.queue("example.mail"), client.queue("example.mail_e"));
-    mail.create(QueueOptions { max_retries: Some(0.into()), ..Default::default() }).await?;
+    mail.create(QueueOptions::default().max_retries(0)).await?;
     mail.enqueue_all(["ada.example.com", "bob@example.com"].map(Message::text)).await?;
 
     // One can never work, and the other has bad luck on its only try.
@@ -27,7 +27,7 @@ async fn main() -> Result<()> {
         let mended = Message::text(rejected.text().replacen('.', "@", 1));
         client.commit().ack(rejected.receipt).enqueue(mail.name(), [mended]).await?;
     }
-    let unlucky = Selection { condition: Some("exception.reason = 'max_retries'".into()), ..Default::default() };
+    let unlucky = Selection::default().condition("exception.reason = 'max_retries'");
     println!("redrove {}", exceptions.redrive(unlucky).await?);
 
     for letter in mail.dequeue().max(10).await?.messages {

@@ -12,7 +12,7 @@ async fn main() -> Result<()> {
     let url = std::env::var("KEELQ_URL").unwrap_or("http://127.0.0.1:7420".into());
     let client = Client::connect(url.split(',')).await?;
     let jobs = client.queue("example.jobs");
-    jobs.create(QueueOptions { retry_delay: Some(Duration::from_millis(200).into()), ..Default::default() }).await?;
+    jobs.create(QueueOptions::default().retry_delay(Duration::from_millis(200))).await?;
 
     jobs.enqueue_all([Message::text("flaky"), Message::text("routine"), Message::text("urgent").priority(0)]).await?;
 

@@ -156,7 +156,7 @@ impl<W, R> Call<'_, api::Commit, W, R> {
 
     /// Adds messages to enqueue.
     pub fn enqueue(mut self, queue: impl Into<String>, messages: impl IntoIterator<Item = api::Message>) -> Self {
-        self.body.enqueue.push(api::Shipment { queue: queue.into(), messages: messages.into_iter().collect() });
+        self.body.enqueue.push(api::Shipment::new(queue, messages));
         self
     }
 }
@@ -207,9 +207,10 @@ impl<'t, B: Body, R: Reply> Change<'t, B, R> {
 
     /// Leaves the change to be checked and made when the transaction commits. Subscriber changes cannot wait.
     pub fn staged_in(self, txn: &'t Transaction) -> Change<'t, B, api::Staged> {
-        let Change { call: Call { client, request, body, txn, .. }, options } = self.committing(txn);
+        let Change { call: Call { client, request, body, txn, .. }, mut options } = self.committing(txn);
+        options.auto_commit = Some(false);
         let call = Call { client, request, body, txn, send: send_alone, finish: |reply| reply };
-        Change { call, options: ChangeOptions { auto_commit: Some(false), ..options } }
+        Change { call, options }
     }
 }
 

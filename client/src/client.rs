@@ -98,7 +98,7 @@ impl Client {
 
     /// Begins a transaction that nothing keeps alive or rolls back, for another process to carry on with.
     pub fn begin_detached(&self, timeout: Option<Duration>) -> Call<'static, api::Timeout, api::Transaction> {
-        Call::post(self, "/v1/transactions", api::Timeout { timeout: timeout.map(Into::into) })
+        Call::post(self, "/v1/transactions", timeout.into_iter().fold(Default::default(), api::Timeout::timeout))
     }
 
     /// A transaction that was begun elsewhere. This handle neither keeps it alive nor rolls it back on drop.
@@ -113,7 +113,7 @@ impl Client {
 
     /// Consumes leased messages. The reply lists the receipts that were stale.
     pub fn ack<'t>(&self, receipts: impl IntoIterator<Item = impl Into<String>>) -> Call<'t, api::Ack, api::Settled> {
-        Call::post(self, "/v1/ack", api::Ack { receipts: strings(receipts), ..Default::default() })
+        Call::post(self, "/v1/ack", api::Ack::new(receipts))
     }
 
     /// Gives leased messages back.
@@ -121,7 +121,7 @@ impl Client {
         &self,
         receipts: impl IntoIterator<Item = impl Into<String>>,
     ) -> Call<'static, api::Nack, api::Settled> {
-        Call::post(self, "/v1/nack", api::Nack { receipts: strings(receipts), ..Default::default() })
+        Call::post(self, "/v1/nack", api::Nack::new(receipts))
     }
 
     /// Starts leases again from now.
@@ -129,7 +129,7 @@ impl Client {
         &self,
         receipts: impl IntoIterator<Item = impl Into<String>>,
     ) -> Call<'static, api::Extend, api::Settled> {
-        Call::post(self, "/v1/extend", api::Extend { receipts: strings(receipts), ..Default::default() })
+        Call::post(self, "/v1/extend", api::Extend::new(receipts))
     }
 
     /// Acks and enqueues in one atomic call: the way to pass work on exactly once.
@@ -155,7 +155,7 @@ impl Client {
         let (targets, remaining) = (Vec::from_iter(targets), countdown(wait.into()));
         let request = Request { method: Method::POST, ..Request::read("/v1/listen") };
         let encode = || {
-            let body = api::Listen { targets: targets.clone(), wait: Some(remaining()) };
+            let body = api::Listen::new(targets.clone()).wait(remaining());
             serde_json::to_vec(&body).unwrap_or_default().into()
         };
         loop {
@@ -183,7 +183,7 @@ impl Client {
 
     /// Has the named member lead, or else the one that is furthest along.
     pub async fn transfer_leader(&self, to: Option<&str>) -> Result<api::Cluster> {
-        let body = api::TransferLeader { to: to.map(str::to_owned) };
+        let body = to.into_iter().fold(Default::default(), api::TransferLeader::to);
         Call::post(self, "/v1/cluster/transfer-leader", body).unrepeatable().await
     }
 
@@ -215,8 +215,4 @@ impl Client {
     pub(crate) async fn get<R: DeserializeOwned>(&self, request: Request) -> Result<R> {
         self.shared.transport.json(&request, Bytes::new).await
     }
-}
-
-fn strings(items: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
-    items.into_iter().map(Into::into).collect()
 }

@@ -122,9 +122,9 @@ impl Driver {
 
     async fn carry(&self, riders: Vec<Rider>) {
         let convoy = Uuid::new_v4().to_string();
-        let (messages, callers): (_, Vec<_>) = riders.into_iter().map(|rider| (rider.message, rider.caller)).unzip();
-        let (enqueue, callers) =
-            (Enqueue { messages, independent: Some(true), txn: None, visibility: None }, callers.into_iter());
+        let (messages, callers): (Vec<_>, Vec<_>) =
+            riders.into_iter().map(|rider| (rider.message, rider.caller)).unzip();
+        let (enqueue, callers) = (Enqueue::new(messages).independent(true), callers.into_iter());
         let request = Request { key: Some(convoy.clone()), ..Request::write(Method::POST, &self.path) };
         let key_of = |seat| format!("{KEY_PREFIX}{convoy}:{seat}");
         match self.client.write(request, &enqueue).await {
@@ -145,7 +145,7 @@ impl Driver {
 
     async fn carry_alone(&self, Rider { message, mut caller }: Rider, key: Option<String>) {
         let request = Request { key, ..Request::write(Method::POST, &self.path) };
-        let enqueue = Enqueue { messages: vec![message], ..Default::default() };
+        let enqueue = Enqueue::new([message]);
         tokio::select! {
             biased;
             () = caller.closed() => {}
@@ -176,8 +176,10 @@ fn bytes(message: &Message) -> usize {
 }
 
 fn share_of(reply: &Enqueued, seat: usize) -> Option<Enqueued> {
-    let duplicates = Vec::from_iter(reply.duplicates.binary_search(&seat).map(|_| 0));
-    Some(Enqueued { ids: vec![*reply.ids.get(seat)?], duplicates })
+    let mut share = Enqueued::default();
+    share.ids.push(*reply.ids.get(seat)?);
+    share.duplicates.extend(reply.duplicates.binary_search(&seat).map(|_| 0));
+    Some(share)
 }
 
 /// A convoy's failure, as one of its riders sees it.

@@ -71,7 +71,7 @@ impl<'t, R> Dequeuing<'t, R> {
     /// Takes up to `max` messages. It still returns as soon as there is one.
     pub fn max(self, max: usize) -> Dequeuing<'t, Dequeued> {
         let Dequeuing { client, request, body, txn, .. } = self;
-        Dequeuing { client, request, body: Dequeue { max: Some(max), ..body }, txn, finish: |all| all }
+        Dequeuing { client, request, body: body.max(max), txn, finish: |all| all }
     }
 
     /// Has a transaction hold the messages, in place of a lease.
@@ -136,8 +136,7 @@ impl<'t, R: 't> IntoFuture for Dequeuing<'t, R> {
             let longest = if is_lease || is_browse || !goes_on { Wait::Forever } else { Wait::For(LONGEST_TRY) };
             loop {
                 let turn = countdown(remaining().min(longest));
-                let encode =
-                    || serde_json::to_vec(&Dequeue { wait: Some(turn()), ..body.clone() }).unwrap_or_default().into();
+                let encode = || serde_json::to_vec(&body.clone().wait(turn())).unwrap_or_default().into();
                 let request = match is_browse {
                     true => Request::write(Method::POST, &request.path),
                     false => Request { may_be_late: is_lease, ..request.clone().keyed() },

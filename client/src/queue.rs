@@ -64,8 +64,7 @@ impl Queue {
         &self,
         messages: impl IntoIterator<Item = Message>,
     ) -> Call<'t, api::Enqueue, api::Enqueued> {
-        let body = api::Enqueue { messages: messages.into_iter().collect(), ..Default::default() };
-        Call::post(&self.client, self.path("/enqueue"), body).sent_by(convoy::send)
+        Call::post(&self.client, self.path("/enqueue"), api::Enqueue::new(messages)).sent_by(convoy::send)
     }
 
     /// Takes the most urgent message.

@@ -65,7 +65,7 @@ impl Transaction {
 
     /// Starts its timeout again, with a new length if one is given.
     pub fn extend(&self, timeout: Option<Duration>) -> Call<'static, Timeout, api::Transaction> {
-        Call::post(&self.client, self.path("/extend"), Timeout { timeout: timeout.map(Into::into) })
+        Call::post(&self.client, self.path("/extend"), timeout.into_iter().fold(Timeout::default(), Timeout::timeout))
     }
 
     /// Makes all of it happen. If the cluster refuses, or a call in it is in doubt, none of it does.

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -28,6 +29,13 @@ def eventually(ask):
         assert time.monotonic() < deadline, "it never came true"
         time.sleep(0.02)
     return answer
+
+
+def run_from_manual(page, cluster, **names):
+    """Runs a page's first block of Python against a cluster, and gives the names that it has set."""
+    code = (ROOT / "docs" / page).read_text().split("```python\n")[1].split("```")[0]
+    exec(re.sub(r"http://127.0.0.1:742(\d)", lambda found: cluster.urls[int(found[1])], code), names)
+    return names
 
 
 def is_free(port):

@@ -10,7 +10,7 @@ from datetime import timedelta
 
 import keelq
 import pytest
-from conftest import KEELQ, PATIENCE, ROOT, eventually, is_free, running
+from conftest import KEELQ, PATIENCE, ROOT, eventually, is_free, run_from_manual, running
 from keelq import Message, errors
 
 EXAMPLES = ROOT / "client/python/examples"
@@ -194,6 +194,15 @@ def test_a_worker_waits_out_a_stop_and_is_told_of_a_lost_lease(jobs, caplog):
         jobs.work(handle, lease=1)
     starter.join()
     assert told == [False, True]
+
+
+def test_the_manuals_transaction(shared):
+    orders, invoices = shared.client.queue("orders"), shared.client.queue("invoices")
+    orders.create()
+    invoices.create()
+    orders.enqueue(17)
+    run_from_manual("clients.md", shared, keelq=keelq)["client"].close()
+    assert (drain(orders), drain(invoices)) == ([], [17])
 
 
 def test_the_manuals_worker_passes_10_000_jobs_on_exactly_once_through_two_kills(cluster):

@@ -13,7 +13,7 @@ import botocore.auth
 import pytest
 from botocore.config import Config
 from botocore.exceptions import ClientError
-from conftest import eventually, running
+from conftest import eventually, run_from_manual, running
 
 
 @pytest.fixture(autouse=True)
@@ -270,3 +270,8 @@ def test_a_celery_worker_finishes_all_its_tasks_through_a_leader_kill(cluster, m
         assert len(results.read_text().split()) < 200
         eventually(lambda: not any(cluster.counts("celery").values()))
     assert set(map(int, results.read_text().split())) == set(range(0, 400, 2))
+
+
+def test_the_manuals_line(shared, name):
+    create(run_from_manual("sqs.md", shared, boto3=boto3)["sqs"], name)
+    assert shared.counts(name)["ready"] == 0

@@ -34,7 +34,7 @@ pub enum Verdict {
 impl Verdict {
     /// [`Verdict::PassOn`], to one queue.
     pub fn pass_on(queue: impl Into<String>, messages: impl IntoIterator<Item = Message>) -> Self {
-        Verdict::PassOn(vec![Shipment { queue: queue.into(), messages: messages.into_iter().collect() }])
+        Verdict::PassOn(vec![Shipment::new(queue, messages)])
     }
 }
 

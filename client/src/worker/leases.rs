@@ -63,7 +63,7 @@ impl Leases {
         }
         let sent = Instant::now();
         match self.client.extend(&receipts).lease(self.length).await {
-            Ok(Settled { stale }) => {
+            Ok(Settled { stale, .. }) => {
                 self.prolong(&receipts, sent + self.length);
                 self.prolong(&stale, sent);
             }
@@ -129,8 +129,8 @@ impl Leases {
     /// Whatever was not settled comes back when its lease ends.
     fn forget(&self, receipts: &[String], result: Result<Settled>) {
         match result {
-            Ok(Settled { stale }) if stale.is_empty() => {}
-            Ok(Settled { stale }) => tracing::warn!("{} leases were over before they were settled", stale.len()),
+            Ok(Settled { stale, .. }) if stale.is_empty() => {}
+            Ok(Settled { stale, .. }) => tracing::warn!("{} leases were over before they were settled", stale.len()),
             Err(error) => tracing::warn!("{} messages may be delivered again: {error}", receipts.len()),
         }
         let mut held = self.held.lock();

@@ -147,7 +147,7 @@ impl Shift {
             };
             room.clone().try_acquire_many_owned(room.available_permits() as u32).map(|more| free.merge(more)).ok();
             let asked = Instant::now();
-            match self.fetch(Dequeue { max: Some(free.num_permits()), ..request.clone() }).await {
+            match self.fetch(request.clone().max(free.num_permits())).await {
                 Ok(messages) => {
                     for job in self.leases.hold(messages, asked, free).await {
                         tasks.spawn(self.clone().handle(job, done.clone()));

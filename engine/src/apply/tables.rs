@@ -58,9 +58,8 @@ impl Step<'_, '_> {
     pub(super) fn drop_table(&mut self, name: &Name, force: bool) -> Result<Outcome> {
         let table = self.view.table_named(name)?;
         if !force {
-            for id in self.queues_of(table.id)? {
-                let queue = self.view.sure_queue(id)?;
-                let obstacle = if !self.view.queue_tally(id)?.is_zero() {
+            for queue in self.view.queues_in(table.id)? {
+                let obstacle = if !self.view.queue_tally(queue.id)?.is_zero() {
                     "holds messages; purge it"
                 } else if !queue.is_exception && (queue.enqueue_enabled || queue.dequeue_enabled) {
                     "is started; stop it"
@@ -77,10 +76,9 @@ impl Step<'_, '_> {
 
     pub(super) fn remove_table(&mut self, table: &Table) -> Result<()> {
         // The table's exception queue goes last: a rollback on the way may still move a message there.
-        let mut queues = self.queues_of(table.id)?;
-        queues.sort_by_key(|&id| id == table.exception_queue);
-        for id in queues {
-            let queue = self.view.sure_queue(id)?;
+        let mut queues = self.view.queues_in(table.id)?;
+        queues.sort_by_key(|queue| queue.id == table.exception_queue);
+        for queue in queues {
             self.remove_queue(&queue)?;
         }
         for key in [key!(Table, table.id), key!(TableName, table.name), key!(Schema, table.id), key!(Usage, table.id)] {
@@ -88,10 +86,6 @@ impl Step<'_, '_> {
         }
         self.view.forget_catalog();
         Ok(())
-    }
-
-    pub(super) fn queues_of(&mut self, table: TableId) -> Result<Vec<QueueId>> {
-        Ok(self.view.rows(&key!(TableQueue, table), &[], usize::MAX)?)
     }
 
     fn table_outcome(&mut self, table: &Table, created: bool) -> Result<Outcome> {

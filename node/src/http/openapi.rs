@@ -32,7 +32,7 @@ impl Document {
             parameters.push(text("Idempotency-Key", "header", false));
             parameters.push(json!({"name": "Keelq-Repeat", "in": "header", "schema": {"type": "boolean"}}));
         }
-        let refusal = json!({"description": "A refusal", "content": {"application/problem+json": {"schema": self.schema::<Problem>()}}});
+        let refusal = json!({"$ref": "#/components/responses/Refusal"});
         let refusals = Map::from_iter(Code::ALL.iter().map(|code| (code.status().to_string(), refusal.clone())));
         let words = route.to_lowercase().replace("/v1", "").replace(['{', '}', ' '], "").replace(['/', '-', '.'], "_");
         let mut operation =
@@ -55,6 +55,7 @@ impl Document {
     }
 
     pub fn finish(mut self) -> Value {
+        let problem = json!({"application/problem+json": {"schema": self.schema::<Problem>()}});
         json!({
             "openapi": "3.1.0",
             "info": {"title": "keelq", "version": env!("CARGO_PKG_VERSION"), "license": {"name": "Apache-2.0"}},
@@ -62,6 +63,7 @@ impl Document {
             "paths": self.paths,
             "components": {
                 "schemas": self.schemas.take_definitions(true),
+                "responses": {"Refusal": {"description": "A refusal", "content": problem}},
                 "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
             },
         })

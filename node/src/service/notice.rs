@@ -18,14 +18,13 @@ impl Notice {
 
     /// With the code of its refusal, if it had one.
     pub fn end(mut self, refusal: Option<Code>) {
-        match refusal {
+        self.outcome = match refusal {
+            None => Some("done"),
             // A stop that has waited in vain has stopped its queue all the same.
-            None | Some(Code::QueueBusy) if refusal.is_none() || self.change.contains("/stop") => {
-                self.outcome = Some("done")
-            }
-            Some(Code::OutcomeUnknown) => {}
-            _ => self.outcome = None,
-        }
+            Some(Code::QueueBusy) if self.change.contains("/stop") => Some("done"),
+            Some(Code::OutcomeUnknown) => self.outcome,
+            Some(_) => None,
+        };
     }
 }
 

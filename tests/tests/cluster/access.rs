@@ -13,6 +13,12 @@ use crate::*;
 pub const SYS_TOKEN: &str = "the-token-of-sys";
 
 pub async fn secured(size: usize) -> Cluster {
+    let mut cluster = plan_secured(size).await;
+    cluster.start_all().await.unwrap();
+    cluster
+}
+
+pub async fn plan_secured(size: usize) -> Cluster {
     let mut cluster = Cluster::plan(size, keelq_chaos::cluster::built("keelq").unwrap()).await.unwrap();
     let files = [
         ("sys-token", SYS_TOKEN),
@@ -24,7 +30,6 @@ pub async fn secured(size: usize) -> Cluster {
         format!("--{name}-file={}", cluster.root().join(name).display())
     });
     cluster.nodes.iter_mut().for_each(|node| node.flags.extend(files.clone()));
-    cluster.start_all().await.unwrap();
     cluster
 }
 
@@ -32,7 +37,7 @@ pub fn client_with(cluster: &Cluster, token: &str) -> Client {
     Client::new(cluster.urls(), ClientOptions::default().patience(PATIENCE).token(token)).unwrap()
 }
 
-async fn call(url: &str, token: Option<&str>, route: &str, body: &Value) -> Answer {
+pub async fn call(url: &str, token: Option<&str>, route: &str, body: &Value) -> Answer {
     let header = token.map(|token| format!("Bearer {token}"));
     let headers = Vec::from_iter(header.as_deref().map(|header| ("Authorization", header)));
     http::call_with(url, route, &headers, if body.is_null() { String::new() } else { body.to_string() }).await.unwrap()

@@ -9,6 +9,7 @@ mod examples;
 mod failover;
 mod manual;
 mod members;
+mod released;
 mod repeats;
 mod settings;
 mod waiting;

@@ -1,7 +1,7 @@
 //! What the manual shows works, and what it lists is all that there is.
 
 use keelq_chaos::cluster::{Cluster, built};
-use keelq_client::Code;
+use keelq_client::{Code, Message};
 use tokio::process::Command;
 
 use crate::command_line::Shell;
@@ -37,6 +37,15 @@ async fn its_commands_run() {
     }
 }
 
+#[tokio::test]
+async fn its_condition_is_one() {
+    let (_cluster, _, jobs) = crate::with_jobs(1).await;
+    let messages = ["us", "eu"].map(|region| Message::text(region).header("region", region).correlation("c"));
+    jobs.enqueue_all(messages).await.unwrap();
+    let found = jobs.dequeue().condition(block("docs/concepts.md", "priority <")).wait(crate::NO_WAIT).await;
+    assert_eq!(found.unwrap().unwrap().text(), "eu");
+}
+
 #[test]
 fn its_history_is_sound() {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -46,7 +55,9 @@ fn its_history_is_sound() {
 }
 
 #[test]
-fn its_workers_are_the_ones_that_are_tested() {
+fn its_programs_are_the_ones_that_are_tested() {
+    let example = page("client/examples/order_pipeline.rs").replace("\n    ", "\n");
+    assert!(example.contains(&block("docs/clients.md", "begin()")));
     assert_eq!(block("docs/clients.md", "tokio::main"), page("client/examples/worker.rs"));
     for path in ["README.md", "docs/clients.md"] {
         assert_eq!(block(path, "def bill"), page("client/python/examples/worker.py"));

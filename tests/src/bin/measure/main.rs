@@ -3,6 +3,7 @@
 //! Each is taken on a fresh cluster of three, of the `keelq` beside this program. None is a test.
 
 mod depth;
+mod doors;
 mod outage;
 mod quiet;
 
@@ -41,6 +42,10 @@ enum Figure {
     Failover,
     /// A node that is 2 GB behind, under load
     CatchUp,
+    /// The bulk workload with TLS and a token
+    Tls,
+    /// The SQS door beside the native one
+    Sqs,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -60,6 +65,8 @@ async fn main() -> Result<()> {
             Figure::Depth => depth::measure(&mut cluster, &depths).await,
             Figure::Neighbours => quiet::neighbours(&mut cluster).await,
             Figure::Timers => quiet::timers(&cluster).await,
+            Figure::Tls => doors::tls(&cluster).await,
+            Figure::Sqs => doors::sqs(&cluster).await,
             Figure::Failover => outage::failover(&mut cluster).await,
             Figure::CatchUp => outage::catch_up(&mut cluster).await,
         }?;
@@ -81,8 +88,12 @@ async fn sustained(cluster: &Cluster) -> Result<()> {
 
 /// The report of `keelq bench`, in a process of its own.
 async fn bench(cluster: &Cluster, flags: &str) -> Result<Value> {
+    bench_at(&format!("--url={}", cluster.urls().join(",")), flags).await
+}
+
+async fn bench_at(place: &str, flags: &str) -> Result<Value> {
     let mut command = tokio::process::Command::new(built("keelq")?);
-    command.args(["bench", "-o", "json", "--url", &cluster.urls().join(",")]).args(flags.split(' '));
+    command.args(["bench", "-o", "json", place]).args(flags.split(' '));
     let output = command.kill_on_drop(true).output().await?;
     ensure!(output.status.success(), "keelq bench failed: {}", String::from_utf8_lossy(&output.stderr));
     Ok(serde_json::from_slice(&output.stdout)?)
