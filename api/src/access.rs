@@ -35,7 +35,7 @@ pub struct Users {
 
 /// A privilege on a queue or on a schema. `type_access` is on neither.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[cfg_attr(feature = "exhaustive", serde(deny_unknown_fields))]
 #[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Grant {
     pub privilege: Privilege,

@@ -247,7 +247,7 @@ pub struct Listen {
 
 /// A queue, and a consumer if it has several.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[cfg_attr(feature = "exhaustive", serde(deny_unknown_fields))]
 #[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Target {
     pub queue: String,
@@ -269,9 +269,9 @@ pub struct TimeManager {
     pub running: bool,
 }
 
-/// A body or a query with no fields.
+/// A body, a query or a reply with no fields.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[cfg_attr(feature = "exhaustive", serde(deny_unknown_fields))]
 pub struct Empty {}
 
 fn one_each<T>() -> List<T> {

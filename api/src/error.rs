@@ -155,12 +155,14 @@ pub struct Problem {
 
 impl Problem {
     /// Says which part of the request is at fault, as in `messages[3]`.
+    #[doc(hidden)]
     pub fn at(mut self, part: impl fmt::Display) -> Self {
         self.detail = format!("{part}: {}", self.detail);
         self
     }
 
     /// For a code that stands for several of AQ's errors.
+    #[doc(hidden)]
     pub fn with_ora(mut self, ora: u32) -> Self {
         self.ora = Some(ora);
         self

@@ -1,7 +1,8 @@
 //! What travels between a keelq client and a node: requests, replies, error codes and limits.
 //!
 //! Every name here is part of the HTTP API and is kept for good. Requests refuse unknown fields, so
-//! that a typo is an error. Replies accept them, so that an old client can read a newer node.
+//! that a typo is an error. Replies accept them, so that an old client can read a newer node. A type
+//! that is in both refuses them only with the `exhaustive` feature, which the server has.
 //!
 //! Most of these types can gain fields, so a request is built from its default:
 //!

@@ -231,7 +231,7 @@ pub struct Exception {
 
 /// A consumer. Its address and protocol are kept and shown, and mean nothing to keelq.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[cfg_attr(feature = "exhaustive", serde(deny_unknown_fields))]
 #[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Agent {
     pub name: String,
@@ -278,6 +278,7 @@ impl<'de> Deserialize<'de> for Recipient {
 /// The value of a header.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(untagged)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub enum HeaderValue {
     Text(String),
     Number(serde_json::Number),

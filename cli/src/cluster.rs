@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use clap::Subcommand;
 use keelq_client::api::{Cluster, Member, MemberHash, Verified};
 
+use crate::Exit;
 use crate::context::Context;
 use crate::output::{busy, columns, or_dash};
 
@@ -42,10 +43,13 @@ pub enum TimeManager {
 
 pub async fn run(command: Command, context: &Context) -> Result<()> {
     let (client, output) = (context.client().await?, context.output);
+    let in_doubt = |error| Exit::keyless(error, "the outcome is unknown; see keelq cluster status");
     match command {
         Command::Status => output.print(&client.cluster().await?, status),
-        Command::TransferLeader { to } => output.print(&client.transfer_leader(to.as_deref()).await?, status),
-        Command::Remove { name } => output.print(&client.remove_member(&name).await?, status),
+        Command::TransferLeader { to } => {
+            output.print(&client.transfer_leader(to.as_deref()).await.map_err(in_doubt)?, status)
+        }
+        Command::Remove { name } => output.print(&client.remove_member(&name).await.map_err(in_doubt)?, status),
         Command::Verify => {
             let verified = busy("hashing", client.verify()).await?;
             output.print(&verified, hashes)?;

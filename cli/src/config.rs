@@ -16,8 +16,8 @@ use crate::{Cli, Exit, files};
 
 /// The commands that call no cluster.
 const LOCAL: [&str; 5] = ["serve", "dev", "restore", "init", "completions"];
-/// The commands that make many writes, which one key cannot cover.
-const UNKEYED: [&str; 2] = ["work", "bench"];
+/// The commands whose writes no key can cover.
+const UNKEYED: [&str; 3] = ["work", "bench", "cluster"];
 
 /// Every command and flag.
 pub fn command() -> Command {
@@ -128,7 +128,8 @@ mod tests {
     fn every_help_has_an_example_of_its_own_command_with_flags_that_exist() {
         fn check(command: &Command, path: &str) {
             let example = command.get_after_help().map(ToString::to_string).unwrap_or_default();
-            assert!(example.contains(&format!("{path} ")) || example.ends_with(path), "{path}: {example}");
+            let mut ends = example.match_indices(path).map(|(at, _)| &example[at + path.len()..]);
+            assert!(ends.any(|rest| rest.is_empty() || rest.starts_with([' ', '\n', ')'])), "{path}: {example}");
             for line in example.lines().filter(|line| line.trim().starts_with(path) && !line.contains(['$', '|'])) {
                 let flags = line.split(' ').take_while(|word| *word != "--").filter_map(|word| word.strip_prefix("--"));
                 for flag in flags.filter(|_| !command.has_subcommands()) {

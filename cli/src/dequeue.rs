@@ -133,11 +133,14 @@ fn print(reply: &Dequeued, format: Format) -> (usize, Result<()>) {
 /// Acks what was written, and gives back what was not.
 async fn settle(client: &Client, seen: &[Delivery], unseen: &[Delivery]) -> Result<()> {
     let (seen, unseen) = (receipts(seen), receipts(unseen));
-    if !seen.is_empty() && !client.ack(seen).await?.stale.is_empty() {
+    let in_doubt =
+        |error| Exit::keyless(error, "the outcome is unknown").context("what was printed may be delivered again");
+    if !seen.is_empty() && !client.ack(seen).await.map_err(in_doubt)?.stale.is_empty() {
         note("a lease ran out before its message was written, so that message will be delivered again");
     }
     if !unseen.is_empty() {
-        client.nack(unseen).action(NackAction::Release).await?;
+        // If this fails, their leases lapse.
+        client.nack(unseen).action(NackAction::Release).await.ok();
     }
     Ok(())
 }

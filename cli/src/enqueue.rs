@@ -130,7 +130,12 @@ pub async fn run(args: Args, context: &Context) -> Result<()> {
         template: args.properties.into(),
     };
     let message = match (args.payload.as_deref(), args.file, args.lines) {
-        (_, _, Some(path)) => return sender.send_lines(Lines::new(open(&path).await?)).await,
+        (_, _, Some(path)) => {
+            // A file can be read again, so a run on one can always be repeated.
+            let is_file = path != Path::new("-") && path.is_file();
+            let key = context.key.clone().or_else(|| is_file.then(|| Uuid::new_v4().to_string()));
+            return sender.send_lines(Lines::new(open(&path).await?), key.as_deref()).await;
+        }
         (_, Some(path), _) if !is_json => {
             let mut message = sender.template.clone();
             message.payload_base64 = Some(Base64(read(&path).await?.into()));
@@ -167,17 +172,18 @@ impl Sender<'_> {
         if self.is_immediate { call.immediate() } else { call }.await
     }
 
-    async fn send_lines(&self, mut lines: Lines<impl AsyncRead + Unpin>) -> Result<()> {
+    /// Each batch goes under a key that is made of the run's `key` and its first line.
+    async fn send_lines(&self, mut lines: Lines<impl AsyncRead + Unpin>, key: Option<&str>) -> Result<()> {
         let (mut all, mut sent) = (Enqueued::default(), 0);
         // At a terminal the ids themselves show the progress.
         let progress = (!std::io::stdout().is_terminal()).then(|| spinner("sending"));
         loop {
-            let (batch, end) = self.next_batch(&mut lines).await;
+            let (batch, end) = self.next_batch(&mut lines, key.is_some()).await;
             let (numbers, messages): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
             let tally = |sent| format!("stopped after sending {sent} messages");
             if let Some(first) = numbers.first() {
-                let key = self.context.key.as_ref().map(|key| format!("{key}/{first}"));
-                let reply = self.send(messages, key).await.map_err(|error| at_line(error, &numbers));
+                let reply = self.send(messages, key.map(|key| format!("{key}/{first}"))).await;
+                let reply = reply.map_err(|error| of_lines(error, &numbers, key));
                 let reply = reply.with_context(|| format!("{}, those before line {first}", tally(sent)))?;
                 sent += reply.ids.len();
                 progress.iter().for_each(|progress| progress.set_message(format!("sent {sent}")));
@@ -193,12 +199,16 @@ impl Sender<'_> {
     }
 
     /// The next messages with their line numbers, and then whether the input has ended or is at fault.
-    async fn next_batch(&self, lines: &mut Lines<impl AsyncRead + Unpin>) -> (Vec<(usize, Message)>, Result<bool>) {
+    async fn next_batch(
+        &self,
+        lines: &mut Lines<impl AsyncRead + Unpin>,
+        is_keyed: bool,
+    ) -> (Vec<(usize, Message)>, Result<bool>) {
         let (mut batch, mut bytes) = (Vec::new(), 0);
         // A slow pipe's lines go as they come. Under a key, though, a second run must make the same calls.
         while batch.len() < BATCH_MESSAGES
             && bytes < BATCH_BYTES
-            && (batch.is_empty() || lines.has_more_now() || self.context.key.is_some())
+            && (batch.is_empty() || lines.has_more_now() || is_keyed)
         {
             let (number, line) = match lines.next().await {
                 Ok(Some(line)) => line,
@@ -221,15 +231,20 @@ fn keep_going(error: anyhow::Error) -> Result<()> {
     if is_closed { Ok(()) } else { Err(error) }
 }
 
-/// A refusal that names a message of the batch names its line instead.
-fn at_line(mut error: Error, numbers: &[usize]) -> Error {
+/// A batch's error as the run's: it names lines in place of messages, and the run's key in place of the batch's.
+fn of_lines(mut error: Error, numbers: &[usize], run_key: Option<&str>) -> anyhow::Error {
     if let Error::Refused(problem) = &mut error
         && let Some((index, rest)) = problem.detail.strip_prefix("messages[").and_then(|rest| rest.split_once(']'))
         && let Some(number) = index.parse().ok().and_then(|index: usize| numbers.get(index))
     {
         problem.detail = format!("line {number}{rest}");
     }
-    error
+    if let (Error::OutcomeUnknown { key, .. }, Some(run_key)) = (&mut error, run_key) {
+        run_key.clone_into(key);
+        return error.into();
+    }
+    let last = numbers.last().unwrap_or(&0);
+    Exit::keyless(error, &format!("the next lines, up to line {last}, may have been stored; none after those was"))
 }
 
 fn ids(reply: &Enqueued) -> String {

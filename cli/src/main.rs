@@ -123,18 +123,30 @@ enum Call {
     Bench(bench::Args),
 }
 
-/// An end that has its own exit code and nothing more to say, or a mistake in the arguments.
+/// An end that has its own exit code.
 #[derive(Debug)]
 enum Exit {
     NoMessage,
     Usage(String),
+    /// It is not known what happened, and no key would make the same command safe to run again.
+    InDoubt(String),
+}
+
+impl Exit {
+    /// Says `doubt` in place of the advice to repeat, if the outcome is unknown.
+    fn keyless(error: keelq_client::Error, doubt: &str) -> anyhow::Error {
+        match error {
+            keelq_client::Error::OutcomeUnknown { cause, .. } => Exit::InDoubt(format!("{doubt} ({cause})")).into(),
+            other => other.into(),
+        }
+    }
 }
 
 impl std::fmt::Display for Exit {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Exit::NoMessage => f.write_str("no message"),
-            Exit::Usage(mistake) => f.write_str(mistake),
+            Exit::Usage(text) | Exit::InDoubt(text) => f.write_str(text),
         }
     }
 }
@@ -198,6 +210,7 @@ fn report(error: &anyhow::Error) -> u8 {
     let code = match (error.downcast_ref::<Exit>(), error.downcast_ref::<keelq_client::Error>()) {
         (Some(Exit::NoMessage), _) => return EXIT_NO_MESSAGE,
         (Some(Exit::Usage(_)), _) | (_, Some(keelq_client::Error::Invalid(_))) => EXIT_USAGE,
+        (Some(Exit::InDoubt(_)), _) => EXIT_OUTCOME_UNKNOWN,
         (_, Some(error)) if error.is_outcome_unknown() => EXIT_OUTCOME_UNKNOWN,
         _ => EXIT_REFUSED,
     };

@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use clap::Subcommand;
-use keelq_client::api::{Paging, Seconds, Transaction, Transactions, Uuid};
+use keelq_client::api::{Paging, Seconds, Transaction, TransactionState, Transactions, Uuid};
+use serde_json::json;
 
 use crate::context::{Context, every_page};
 use crate::output::{columns, or_dash};
@@ -41,7 +42,8 @@ Example:
 
 pub async fn run(command: Command, context: &Context) -> Result<()> {
     let (client, output) = (context.client().await?, context.output);
-    let ended = async |id| output.print(&client.transaction(id).info().await?, |txn| format!("{}\n", txn.state));
+    let ended =
+        |txn, state: TransactionState| output.print(&json!({"txn": txn, "state": state}), |_| format!("{state}\n"));
     match command {
         Command::Begin { timeout } => {
             let begun = context.keyed(client.begin_detached(timeout.map(|timeout| timeout.0))).await?;
@@ -60,11 +62,11 @@ pub async fn run(command: Command, context: &Context) -> Result<()> {
         }
         Command::Commit { txn } => {
             client.transaction(txn).commit().await?;
-            ended(txn).await
+            ended(txn, TransactionState::Committed)
         }
         Command::Rollback { txn } => {
             client.transaction(txn).rollback().await?;
-            ended(txn).await
+            ended(txn, TransactionState::RolledBack)
         }
     }
 }

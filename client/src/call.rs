@@ -176,11 +176,17 @@ impl<'t, B: Body, W: Reply, R: 't> IntoFuture for Call<'t, B, W, R> {
 pub struct Change<'t, B, R> {
     call: Call<'t, B, R>,
     options: ChangeOptions,
+    can_be_staged: bool,
 }
 
 impl<'t, B: Body, R: Reply> Change<'t, B, R> {
     pub(crate) fn new(client: &Client, method: Method, path: String, body: B) -> Self {
-        Change { call: Call::new(client, method, path, body), options: ChangeOptions::default() }
+        Change { call: Call::new(client, method, path, body), options: ChangeOptions::default(), can_be_staged: true }
+    }
+
+    /// For the changes that commit any transaction that they are given.
+    pub(crate) fn never_staged(self) -> Self {
+        Change { can_be_staged: false, ..self }
     }
 
     /// As [`Call::key`].
@@ -205,12 +211,12 @@ impl<'t, B: Body, R: Reply> Change<'t, B, R> {
         self
     }
 
-    /// Leaves the change to be checked and made when the transaction commits. Subscriber changes cannot wait.
+    /// Leaves the change to be checked and made when the transaction commits. A subscriber change is refused.
     pub fn staged_in(self, txn: &'t Transaction) -> Change<'t, B, api::Staged> {
-        let Change { call: Call { client, request, body, txn, .. }, mut options } = self.committing(txn);
+        let Change { call: Call { client, request, body, txn, .. }, mut options, can_be_staged } = self.committing(txn);
         options.auto_commit = Some(false);
         let call = Call { client, request, body, txn, send: send_alone, finish: |reply| reply };
-        Change { call, options }
+        Change { call, options, can_be_staged }
     }
 }
 
@@ -219,8 +225,15 @@ impl<'t, B: Body, R: Reply> IntoFuture for Change<'t, B, R> {
     type IntoFuture = BoxFuture<'t, Result<R>>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let Change { mut call, options } = self;
+        let Change { mut call, options, can_be_staged } = self;
         Box::pin(async move {
+            match (call.txn, options.auto_commit) {
+                (_, Some(false)) if !can_be_staged => {
+                    return Err(Error::Invalid("a subscriber change cannot be staged; use committing".into()));
+                }
+                (Some(txn), None) => txn.check_settled().await?,
+                _ => {}
+            }
             call.request.path = with_query(&call.request.path, &options)?;
             call.await
         })

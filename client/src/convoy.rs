@@ -39,10 +39,11 @@ struct Rider {
     caller: oneshot::Sender<Result<Enqueued>>,
 }
 
-/// Makes an enqueue: in company, if it is of one small message and has no transaction or key of its own.
+/// Makes an enqueue: in company, if it is of one small message and has no option or key of its own.
 pub fn send(client: Client, request: Request, mut enqueue: Enqueue) -> BoxFuture<'static, Result<Enqueued>> {
     Box::pin(async move {
-        let can_ride = enqueue.messages.len() == 1 && enqueue.txn.is_none() && request.key.is_none();
+        let is_plain = enqueue.txn.is_none() && enqueue.visibility.is_none() && request.key.is_none();
+        let can_ride = is_plain && enqueue.messages.len() == 1;
         if let Some(message) = enqueue.messages.pop_if(|message| can_ride && bytes(message) <= RIDER_BYTES) {
             return ride(client, request.path, message).await;
         }

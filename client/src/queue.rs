@@ -112,11 +112,13 @@ impl Queue {
         options: SubscriberOptions,
     ) -> Change<'t, SubscriberOptions, api::Subscriber> {
         Change::new(&self.client, Method::PUT, self.path(&format!("/subscribers/{}", segment(name))), options)
+            .never_staged()
     }
 
     /// Removes a subscriber and its messages.
     pub fn unsubscribe<'t>(&self, name: &str) -> Change<'t, Empty, Empty> {
         Change::new(&self.client, Method::DELETE, self.path(&format!("/subscribers/{}", segment(name))), Empty {})
+            .never_staged()
     }
 
     /// A page of its subscribers.

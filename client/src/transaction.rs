@@ -58,7 +58,7 @@ impl Transaction {
         self.id
     }
 
-    /// Whether it is open, or how it ended. This settles a commit whose outcome is unknown.
+    /// Whether it is open, or how it ended. If a commit is in doubt and this says open, a rollback settles it.
     pub async fn info(&self) -> Result<api::Transaction> {
         self.client.get(Request::read(self.path(""))).await
     }
@@ -70,11 +70,17 @@ impl Transaction {
 
     /// Makes all of it happen. If the cluster refuses, or a call in it is in doubt, none of it does.
     pub async fn commit(self) -> Result<()> {
+        self.check_settled().await?;
+        self.end("/commit").await
+    }
+
+    /// Goes before any call that commits. If a call in it is in doubt, this rolls it back instead.
+    pub(crate) async fn check_settled(&self) -> Result<()> {
         if self.unsettled.load(SeqCst) > 0 {
-            self.rollback().await.ok();
+            Self::attach(&self.client, self.id).rollback().await.ok();
             return Err(Error::InDoubt);
         }
-        self.end("/commit").await
+        Ok(())
     }
 
     /// Undoes all of it. Each message that it removed spends an attempt.

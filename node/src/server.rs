@@ -141,15 +141,18 @@ async fn raft_failure(node: &Node) -> Error {
 /// Whether the other nodes have a leader without this one, and so all that was confirmed.
 async fn finds_healthy_cluster(options: &Options) -> bool {
     // Until this is over, a leader may still be counting on this node's last answers.
-    sleep(leadership::SILENCE).await;
+    sleep(2 * leadership::SILENCE).await;
     let (dialer, deadline) = (Dialer::new(options, None), Instant::now() + QUORUM_PATIENCE);
     let is_own = |peer: &&String| **peer == options.peer_advertise || **peer == options.peer_listen.to_string();
     let others: Vec<_> = options.peers.iter().filter(|peer| !is_own(peer)).collect();
     while !others.is_empty() && Instant::now() < deadline {
         let statuses = join_all(others.iter().map(|peer| dialer.probe(peer))).await;
-        let mut leaders = statuses.iter().flatten().filter_map(|status| status.leader.as_ref());
-        if leaders.any(|(_, leader)| leader.name != options.name) {
-            return true;
+        for (_, named) in statuses.into_iter().flatten().filter_map(|status| status.leader) {
+            // A follower names whoever sends it heartbeats. Only the leader knows whether a majority answers.
+            let status = dialer.probe(&named.address).await;
+            if named.name != options.name && status.is_ok_and(|it| it.leader.is_some_and(|(id, _)| id == it.id)) {
+                return true;
+            }
         }
         sleep(Duration::from_millis(250)).await;
     }

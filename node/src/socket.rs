@@ -5,7 +5,18 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use rustix::net::sockopt;
+use rustix::process::{Resource, getrlimit};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
+
+/// How many connections a node takes calls on, and how many it opens to pass calls on.
+///
+/// Together they leave file descriptors for the stores, since a store that cannot open a file stops the node.
+pub fn rations() -> (usize, usize) {
+    const KEPT: u64 = 2_048;
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(u32::MAX.into());
+    let third = (limit - KEPT.min(limit / 2)) as usize / 3;
+    (2 * third, third)
+}
 
 pub fn for_address(address: SocketAddr) -> io::Result<TcpSocket> {
     if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }

@@ -76,7 +76,7 @@ def test_tables_subscribers_exceptions_and_replies(client, name):
 
 def test_each_code_has_its_exception(client, shared, http):
     codes = http.get(f"{shared.urls[0]}/openapi.json").json()["components"]["schemas"]["Code"]["enum"]
-    classes = {type(errors.Refused.of({"code": code, "detail": "", "status": 0})) for code in codes}
+    classes = {type(errors.Refused._of({"code": code, "detail": "", "status": 0})) for code in codes}
     # Two of them are no refusals: they become Unreachable and OutcomeUnknown.
     assert len(classes - {errors.Refused}) == len(codes) - 2
     with pytest.raises(errors.QueueNotFound, match="keelq queue create") as refusal:
@@ -176,6 +176,22 @@ def test_each_verdict_and_each_failure_is_settled_with_its_reason(client, jobs):
     expected |= {"exit": "SystemExit(3)", "stop": "StopIteration"}
     assert failed.keys() == expected.keys() and all(why in failed[text] for text, why in expected.items())
     assert jobs.info()["totals"]["consumed"] == 3
+
+
+def test_a_stopped_target_costs_a_message_no_attempt(client, jobs):
+    target = client.queue(f"{jobs.name}-next")
+    target.create(start=False)
+    jobs.enqueue("job")
+    done = threading.Event()
+
+    def handle(job):
+        if job.deliveries > 1:
+            target.start()
+            done.set()
+        return keelq.PassOn({target.name: [[job.deliveries, job.attempts]]})
+
+    jobs.work(handle, until=done)
+    assert drain(target) == [[2, 0]]
 
 
 def test_a_worker_waits_out_a_stop_and_is_told_of_a_lost_lease(jobs, caplog):

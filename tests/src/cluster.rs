@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use keelq_client::{Client, ClientOptions};
-use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, set_parent_process_death_signal, setrlimit};
 use serde_json::Value;
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
@@ -49,6 +49,8 @@ pub struct Node {
     pub dir: PathBuf,
     /// Added to the usual flags at each start.
     pub flags: Vec<String>,
+    /// Its hard limit on open files, if not this process's.
+    pub open_files: Option<u64>,
     pub clock: Option<Clock>,
     pub disk: Option<Disk>,
     peer_port: u16,
@@ -126,8 +128,19 @@ impl Cluster {
     pub async fn add_node(&mut self) -> Result<usize> {
         let (name, ip) = (format!("n{}", self.nodes.len() + 1), self.new_address().await?);
         let dir = self.root.path().join(&name);
-        let (flags, clock, disk, process, log_start) = Default::default();
-        self.nodes.push(Node { name, ip, dir, flags, clock, disk, peer_port: PROXY_PORT, process, log_start });
+        let (flags, open_files, clock, disk, process, log_start) = Default::default();
+        self.nodes.push(Node {
+            name,
+            ip,
+            dir,
+            flags,
+            open_files,
+            clock,
+            disk,
+            peer_port: PROXY_PORT,
+            process,
+            log_start,
+        });
         Ok(self.nodes.len() - 1)
     }
 
@@ -189,8 +202,13 @@ impl Cluster {
             .arg(format!("--peer-listen={}:{PEER_PORT}", node.ip));
         command.arg(format!("--peer-advertise={}", node.peer_address())).args(&node.flags);
         command.stdin(Stdio::null()).stderr(File::options().create(true).append(true).open(log)?).kill_on_drop(true);
-        // SAFETY: the closure makes one system call, and neither allocates nor locks.
-        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+        let limit = node.open_files.map(|most| Rlimit { current: Some(most), maximum: Some(most) });
+        let prepare = move || {
+            limit.into_iter().try_for_each(|limit| setrlimit(Resource::Nofile, limit))?;
+            Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+        };
+        // SAFETY: the closure only makes system calls, and neither allocates nor locks.
+        unsafe { command.pre_exec(prepare) };
         node.process = Some(command.spawn().with_context(|| format!("cannot run {}", self.keelq.display()))?);
         Ok(())
     }

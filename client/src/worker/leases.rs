@@ -12,6 +12,10 @@ use tokio::time::{Instant, sleep};
 use super::{Job, Verdict};
 use crate::{Client, Result};
 
+/// The refusals that say only that there is no room for now, which is not a message's fault.
+const NO_ROOM: [Code; 4] = [Code::EnqueueDisabled, Code::TableFull, Code::DiskFull, Code::Overloaded];
+const NO_ROOM_PAUSE: Duration = Duration::from_secs(1);
+
 pub struct Leases {
     client: Client,
     pub length: Duration,
@@ -118,6 +122,12 @@ impl Leases {
         let commit = self.client.commit().ack([receipt]);
         match shipments.into_iter().fold(commit, |commit, it| commit.enqueue(it.queue, it.messages)).await {
             Ok(_) => Ok(Settled::default()),
+            Err(error) if error.code().is_some_and(|code| NO_ROOM.contains(&code)) => {
+                tracing::warn!("a message cannot be passed on for now: {error}");
+                // Held meanwhile, so that the worker does not run through the whole queue in vain.
+                sleep(NO_ROOM_PAUSE).await;
+                self.client.nack([receipt]).action(NackAction::Release).await
+            }
             Err(error) if error.code().is_some_and(|code| code != Code::ReceiptStale) => {
                 tracing::warn!("a message could not be passed on: {error}");
                 self.client.nack([receipt]).reason(brief(&format!("it could not be passed on: {error}"))).await

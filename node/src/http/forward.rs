@@ -5,6 +5,7 @@
 
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -20,9 +21,11 @@ use hyper_util::client::legacy::connect::{Connected, Connection};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use keelq_api::Problem;
 use keelq_raft_store::NodeId;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::leader::{not_leading, outcome_unknown};
 use crate::peer::{Dialer, LinkError, Purpose};
+use crate::socket;
 use crate::tls::Stream;
 
 /// What a backup is sent as. It alone is passed on before it has all arrived.
@@ -42,7 +45,7 @@ impl Forwarder {
     pub fn new(dialer: Dialer) -> Self {
         let mut builder = Client::builder(TokioExecutor::new());
         builder.pool_timer(TokioTimer::new()).pool_idle_timeout(Duration::from_secs(20));
-        Forwarder(builder.build(Connector(dialer)))
+        Forwarder(builder.build(Connector { dialer, room: Arc::new(Semaphore::new(socket::rations().1)) }))
     }
 
     pub async fn send(
@@ -65,9 +68,12 @@ impl Forwarder {
     }
 }
 
-/// Dials `id@address`.
+/// Dials `id@address`, while there is room for one more link.
 #[derive(Clone)]
-struct Connector(Dialer);
+struct Connector {
+    dialer: Dialer,
+    room: Arc<Semaphore>,
+}
 
 impl tower_service::Service<Uri> for Connector {
     type Response = Upstream;
@@ -79,17 +85,21 @@ impl tower_service::Service<Uri> for Connector {
     }
 
     fn call(&mut self, uri: Uri) -> Self::Future {
-        let dialer = self.0.clone();
+        let Connector { dialer, room } = self.clone();
         Box::pin(async move {
+            let seat = room.try_acquire_owned().map_err(io::Error::other)?;
             let (id, address) = uri.authority().and_then(|at| at.as_str().split_once('@')).ok_or(LinkError::Garbled)?;
             let link = dialer.dial(id.parse().map_err(|_| LinkError::Garbled)?, address, Purpose::Forward).await?;
-            Ok(Upstream(TokioIo::new(link.into_stream())))
+            Ok(Upstream { stream: TokioIo::new(link.into_stream()), _seat: seat })
         })
     }
 }
 
 /// A link, as hyper's client takes one.
-struct Upstream(TokioIo<Stream>);
+struct Upstream {
+    stream: TokioIo<Stream>,
+    _seat: OwnedSemaphorePermit,
+}
 
 impl Connection for Upstream {
     fn connected(&self) -> Connected {
@@ -103,20 +113,20 @@ impl Read for Upstream {
         context: &mut Context<'_>,
         buffer: ReadBufCursor<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_read(context, buffer)
+        Pin::new(&mut self.stream).poll_read(context, buffer)
     }
 }
 
 impl Write for Upstream {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(context, bytes)
+        Pin::new(&mut self.stream).poll_write(context, bytes)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(context)
+        Pin::new(&mut self.stream).poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(context)
+        Pin::new(&mut self.stream).poll_shutdown(context)
     }
 }

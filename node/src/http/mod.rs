@@ -20,11 +20,13 @@ use axum::{Extension, Router};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
 use crate::node::Node;
-use crate::socket::accept;
+use crate::socket;
 use crate::tls::{self, Stream};
 use dispatch::Dispatcher;
 pub use dispatch::Origin;
@@ -36,11 +38,15 @@ pub use guard::vouch_as_leader;
 const IDLE: Duration = Duration::from_secs(30);
 /// What a connection buffers, and so the most that a request's headers may take.
 const BUFFER_BYTES: usize = 128 << 10;
+/// The log is told when new connections have had to wait for this long.
+const FULL: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Door {
     node: Arc<Node>,
     connections: TaskTracker,
+    /// A permit for each connection.
+    room: Arc<Semaphore>,
     for_clients: Router,
     for_followers: Router,
 }
@@ -51,26 +57,44 @@ impl Door {
         let router = router::router(Arc::new(Dispatcher::new(node.clone())));
         let [for_clients, for_followers] =
             [Origin::Client, Origin::Follower].map(|origin| router.clone().layer(Extension(origin)).with_state(()));
-        Door { node, connections: TaskTracker::new(), for_clients, for_followers }
+        let room = Arc::new(Semaphore::new(socket::rations().0));
+        Door { node, connections: TaskTracker::new(), room, for_clients, for_followers }
     }
 
     /// Takes clients until the node is stopping.
     pub fn open(&self, listener: TcpListener) {
         let door = self.clone();
         self.node.front.spawn(async move {
-            while let Some(stream) = door.node.stopping.run_until_cancelled(accept(&listener)).await {
+            while let Some((stream, seat)) = door.node.stopping.run_until_cancelled(door.accept(&listener)).await {
                 let door = door.clone();
                 tokio::spawn(async move {
                     if let Ok(stream) = tls::accept(door.node.options.tls.as_ref(), stream).await {
-                        door.serve(stream, door.for_clients.clone());
+                        door.serve(stream, seat, door.for_clients.clone());
                     }
                 });
             }
         });
     }
 
+    /// The next connection, once there is room for it. Until then it waits in the kernel.
+    async fn accept(&self, listener: &TcpListener) -> (TcpStream, OwnedSemaphorePermit) {
+        let mut is_told = false;
+        loop {
+            if let Ok(Ok(seat)) = timeout(FULL, self.room.clone().acquire_owned()).await {
+                return (socket::accept(listener).await, seat);
+            }
+            if !std::mem::replace(&mut is_told, true) {
+                let most = socket::rations().0;
+                tracing::warn!("{most} connections are open, and new ones must wait; raise the limit on open files");
+            }
+        }
+    }
+
+    /// With no room it hangs up, and the follower tries again.
     pub fn take_forwarded(&self, stream: Stream) {
-        self.serve(stream, self.for_followers.clone());
+        if let Ok(seat) = self.room.clone().try_acquire_owned() {
+            self.serve(stream, seat, self.for_followers.clone());
+        }
     }
 
     /// Waits, once the node is stopping, for the calls in hand to be answered.
@@ -79,7 +103,7 @@ impl Door {
         self.connections.wait().await;
     }
 
-    fn serve(&self, stream: Stream, router: Router) {
+    fn serve(&self, stream: Stream, seat: OwnedSemaphorePermit, router: Router) {
         let stopping = self.node.stopping.clone();
         self.node.front.spawn(self.connections.track_future(async move {
             let mut builder = http1::Builder::new();
@@ -90,6 +114,7 @@ impl Door {
                 connection.as_mut().graceful_shutdown();
                 connection.await.ok();
             }
+            drop(seat);
         }));
     }
 }

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use keelq_api::{Code, Problem};
+use keelq_api::{Code, Problem, limits};
 use keelq_engine::{Batch, CallKey, Command, Outcome, Reply, codec, query};
 use keelq_raft_store::{Proposal, Types, Vote};
 use openraft::errors::ClientWriteError;
 use openraft::impls::ProgressResponder;
 use openraft::raft::ClientWriteResult;
 use tokio::sync::mpsc::error::TrySendError;
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -25,15 +25,19 @@ use crate::node::Node;
 const ENTRIES_IN_FLIGHT: usize = 2;
 const ENTRY_BYTES: usize = 1 << 20;
 const ENTRY_COMMANDS: usize = 512;
-/// The bytes that these take are bounded at the front door.
 const WAITING_COMMANDS: usize = 16_384;
+/// The front door counts only the calls whose callers are still there. This counts the others too.
+const WAITING_BYTES: usize = 8 * limits::REQUEST_BYTES;
 /// How long an unhurried command waits for another.
 const COMPANY: Duration = Duration::from_millis(1);
 /// After a hand-over, the entries in flight commit under the next leader, and their answers still come.
 const LAST_WORD: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
-pub struct Sequencer(mpsc::Sender<Waiting>);
+pub struct Sequencer {
+    line: mpsc::Sender<Waiting>,
+    bytes: Arc<Semaphore>,
+}
 
 /// What a command needs besides its place in line.
 #[derive(Clone, Copy, PartialEq)]
@@ -50,6 +54,7 @@ struct Waiting {
     releaser: Option<Releaser>,
     caller: Option<oneshot::Sender<Answer>>,
     can_wait: bool,
+    _bytes: Option<OwnedSemaphorePermit>,
 }
 
 /// A reply on its way to a caller, who may go away at any point before taking it.
@@ -70,7 +75,10 @@ impl Drop for Answer {
         {
             let command = codec::encode(&Command { key: *key, ..Command::own(op) });
             // If this fails too, the leases lapse.
-            sequencer.0.try_send(Waiting { command, releaser: None, caller: None, can_wait: false }).ok();
+            sequencer
+                .line
+                .try_send(Waiting { command, releaser: None, caller: None, can_wait: false, _bytes: None })
+                .ok();
         }
     }
 }
@@ -108,7 +116,7 @@ impl Sequencer {
                 unsent.answer(Err(not_leading()));
             }
         });
-        Sequencer(sender)
+        Sequencer { line: sender, bytes: Arc::new(Semaphore::new(WAITING_BYTES)) }
     }
 
     /// Puts a command in line. Commands reach the log in the order in which they were submitted.
@@ -116,12 +124,13 @@ impl Sequencer {
         let ((caller, pending), can_wait) = (oneshot::channel(), care == Care::Unhurried);
         let releaser =
             (care == Care::ReleaseIfAbandoned).then(|| Releaser { sequencer: self.clone(), key: command.key });
-        match self.0.try_send(Waiting { command: codec::encode(command), releaser, caller: Some(caller), can_wait }) {
+        let (command, overloaded) =
+            (codec::encode(command), || Code::Overloaded.because("too much is waiting for the log; slow down"));
+        let bytes = self.bytes.clone().try_acquire_many_owned(command.len() as u32).map_err(|_| overloaded())?;
+        match self.line.try_send(Waiting { command, releaser, caller: Some(caller), can_wait, _bytes: Some(bytes) }) {
             Ok(()) => Ok(Pending(pending)),
             Err(TrySendError::Closed(_)) => Err(not_leading()),
-            Err(TrySendError::Full(_)) => {
-                Err(Code::Overloaded.because(format!("{WAITING_COMMANDS} calls are waiting for the log; slow down")))
-            }
+            Err(TrySendError::Full(_)) => Err(overloaded()),
         }
     }
 }

@@ -132,7 +132,10 @@ impl Call {
             }
         };
         tokio::select! {
-            Ok(Hashing::Done(hash)) = link.reader.read() => hash,
+            said = link.reader.read() => match said {
+                Ok(Hashing::Done(hash)) => hash,
+                _ => Err("its link broke".into()),
+            },
             () = is_lost => Err("it stopped answering".into()),
         }
     }

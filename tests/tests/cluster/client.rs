@@ -32,8 +32,9 @@ async fn giving_up_says_whether_the_outcome_is_unknown_and_then_a_transaction_ca
     let hasty = Client::new([cluster.nodes[0].url()], ClientOptions::default().patience(SECOND)).unwrap();
     let txn = hasty.begin().await.unwrap();
     cluster.signal(0, Signal::STOP).unwrap();
-    let (alone, within) = tokio::join!(
+    let (alone, immediate, within) = tokio::join!(
         hasty.queue("jobs").enqueue(Message::text("once")).into_future(),
+        hasty.queue("jobs").enqueue(Message::text("at once").priority(2)).immediate().into_future(),
         hasty.queue("jobs").enqueue(Message::text("in doubt")).within(&txn).into_future()
     );
     cluster.signal(0, Signal::CONT).unwrap();
@@ -42,7 +43,9 @@ async fn giving_up_says_whether_the_outcome_is_unknown_and_then_a_transaction_ca
     assert!(matches!(txn.commit().await, Err(Error::InDoubt)));
     let Err(Error::OutcomeUnknown { key, .. }) = alone else { panic!("{alone:?}") };
     jobs.enqueue(Message::text("once")).repeat(key).await.unwrap();
-    assert_eq!(drain(&jobs).await, ["once"]);
+    let Err(Error::OutcomeUnknown { key, .. }) = immediate else { panic!("{immediate:?}") };
+    jobs.enqueue(Message::text("at once").priority(2)).immediate().repeat(key).await.unwrap();
+    assert_eq!(drain(&jobs).await, ["once", "at once"]);
 
     cluster.kill(&[0]).await.unwrap();
     let fresh = Client::new([cluster.nodes[0].url()], ClientOptions::default().patience(SECOND / 10)).unwrap();
@@ -55,6 +58,21 @@ async fn a_transaction_with_a_cancelled_call_cannot_commit() {
     let txn = client.begin().await.unwrap();
     timeout(SECOND / 10, jobs.dequeue().within(&txn)).await.unwrap_err();
     assert!(matches!(txn.commit().await, Err(Error::InDoubt)));
+
+    let txn = client.begin().await.unwrap();
+    timeout(SECOND / 10, jobs.dequeue().within(&txn)).await.unwrap_err();
+    assert!(matches!(jobs.alter(Default::default()).committing(&txn).await, Err(Error::InDoubt)));
+    assert_eq!(txn.info().await.unwrap().state, TransactionState::RolledBack);
+}
+
+#[tokio::test]
+async fn staging_a_subscriber_change_is_refused_and_commits_nothing() {
+    let (_cluster, client, _) = with_jobs(1).await;
+    let (news, txn) = (client.queue("news"), client.begin().await.unwrap());
+    news.create(keelq_client::api::QueueOptions::default().multiple_consumers(true)).await.unwrap();
+    assert!(matches!(news.subscribe("a", Default::default()).staged_in(&txn).await, Err(Error::Invalid(_))));
+    assert!(matches!(news.unsubscribe("a").staged_in(&txn).await, Err(Error::Invalid(_))));
+    assert_eq!(txn.info().await.unwrap().state, TransactionState::Open);
 }
 
 #[tokio::test]

@@ -6,7 +6,7 @@ use keelq_chaos::cluster::{Cluster, built};
 use keelq_chaos::{PATIENCE, eventually};
 use rustix::process::{Pid, Signal, kill_process, test_kill_process};
 use serde_json::Value;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 use tokio::time::timeout;
 
@@ -121,6 +121,31 @@ async fn lines_and_files_arrive_exactly_and_an_error_names_its_line() {
     let error = String::from_utf8(refused.stderr).unwrap();
     assert!(error.contains("line 3") && error.contains("sending 1 "), "{error}");
     assert_eq!(shell.run("dequeue jobs --max 9").await, "1\n");
+}
+
+#[tokio::test]
+async fn lines_whose_outcome_is_unknown_are_repeated_by_the_key_in_the_error_or_name_none() {
+    let (mut cluster, _, jobs) = with_jobs(1).await;
+    let shell = Shell::new(&cluster.nodes[0].url());
+    for (key, advice) in [(&["--idempotency-key", "k"][..], "idempotency key k\n"), (&[], "up to line 1001,")] {
+        let args = [&["enqueue", "jobs", "--lines", "-"], key].concat();
+        let (mut run, batch) = (shell.command(&args).arg("--patience=3").spawn().unwrap(), "a\n".repeat(1_000));
+        let mut input = run.stdin.take().unwrap();
+        input.write_all(batch.as_bytes()).await.unwrap();
+        // Its ids show that the first batch has been confirmed.
+        run.stdout.as_mut().unwrap().read_u8().await.unwrap();
+        cluster.signal(0, Signal::STOP).unwrap();
+        input.write_all(b"b\n").await.unwrap();
+        drop(input);
+        let output = run.wait_with_output().await.unwrap();
+        cluster.signal(0, Signal::CONT).unwrap();
+        let error = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.code() == Some(4) && error.contains(advice), "{error}");
+        if !key.is_empty() {
+            let again = shell.feed(&[&args[..], &["--repeat"]].concat(), (batch + "b\n").as_bytes()).await;
+            assert!(again.status.success() && counts(&jobs).await.ready == 1_001, "{again:?}");
+        }
+    }
 }
 
 #[tokio::test]

@@ -67,6 +67,23 @@ async fn a_damaged_node_with_no_peers_refuses_and_says_what_to_do() {
 }
 
 #[tokio::test]
+async fn a_damaged_node_keeps_its_files_while_a_follower_names_a_leader_that_has_no_majority() {
+    let (mut cluster, _, jobs) = with_jobs(5).await;
+    fill(&jobs).await;
+    let leader = cluster.leader().await.unwrap();
+    let [victim, a, b] = [1, 2, 3].map(|step| (leader + step) % 5);
+    cluster.until_ready(victim).await.unwrap();
+    cluster.kill(&[victim, a, b]).await.unwrap();
+    flip(&cluster.nodes[victim].dir.join("log/entries"), "log");
+    cluster.start_node(victim).unwrap();
+    let has_decided = async || {
+        let log = cluster.last_log(victim);
+        (log.contains("rebuilding") || log.contains("keelq restore")).then_some(log)
+    };
+    assert!(!eventually("it has decided", has_decided).await.unwrap().contains("rebuilding"));
+}
+
+#[tokio::test]
 async fn a_backup_or_a_survivor_restores_to_a_new_cluster_that_blank_peers_join() {
     let (mut old, client, jobs) = with_jobs(3).await;
     let texts = fill(&jobs).await;

@@ -87,6 +87,28 @@ async fn each_verdict_and_each_failure_is_settled_with_its_reason() {
 }
 
 #[tokio::test]
+async fn a_stopped_target_costs_a_message_no_attempt() {
+    let (_cluster, client, jobs) = with_jobs(1).await;
+    let next = client.queue("next");
+    next.create(QueueOptions { start: Some(false), ..Default::default() }).await.unwrap();
+    jobs.enqueue(Message::text("job")).await.unwrap();
+    let target = next.clone();
+    let worker = jobs.work(1, move |job| {
+        let target = target.clone();
+        async move {
+            if job.deliveries > 1 {
+                target.start(Default::default()).await?;
+            }
+            Ok(Verdict::pass_on("next", [Message::text(format!("{} {}", job.deliveries, job.attempts))]))
+        }
+    });
+    tokio::select! {
+        ended = worker => panic!("{ended:?}"),
+        () = until(&next, |counts| counts.ready == 1) => assert_eq!(drain(&next).await, ["2 0"]),
+    }
+}
+
+#[tokio::test]
 async fn a_handler_is_told_of_a_lost_lease_and_a_worker_ends_with_its_queue() {
     let (mut cluster, _, jobs) = with_jobs(1).await;
     let (tell, mut told) = mpsc::unbounded_channel();

@@ -165,6 +165,21 @@ async fn overload_is_told_to_slow_down_and_then_served() {
 }
 
 #[tokio::test]
+async fn connections_leave_file_descriptors_for_the_stores() {
+    let mut cluster = Cluster::plan(1, built("keelq").unwrap()).await.unwrap();
+    cluster.nodes[0].open_files = Some(256);
+    cluster.start_all().await.unwrap();
+    let (client, address) = (cluster.client().unwrap(), (cluster.nodes[0].ip, 7420));
+    assert_consistent(&client).await;
+    let crowd = Vec::from_iter((0..300).map(|_| std::net::TcpStream::connect(address).unwrap()));
+    eventually("it is full", async || cluster.log(0).contains("open files").then_some(())).await.unwrap();
+    // This goes by the connection that it has, and makes the node open files.
+    assert_consistent(&client).await;
+    drop(crowd);
+    cluster.until_ready(0).await.unwrap();
+}
+
+#[tokio::test]
 async fn replies_that_nobody_reads_do_not_pile_up() {
     let (cluster, _, jobs) = with_jobs(1).await;
     jobs.enqueue_all(vec![Message::text("x".repeat(1 << 20)); 20]).await.unwrap();

@@ -39,7 +39,7 @@ class Calls(Handle[C]):
         """
         urls = os.environ.get("KEELQ_URL", "http://127.0.0.1:7420") if urls is None else urls
         urls = urls.split(",") if isinstance(urls, str) else list(urls)
-        self._transport = Transport(urls, token, options.seconds(patience), tls_ca is not None)
+        self._transport = Transport(urls, token, options._seconds(patience), tls_ca is not None)
         self._settings: dict[str, Any] = {"urls": urls, "token": token, "tls_ca": tls_ca, "patience": patience}
         # A node closes a connection that is idle for 30 s, and a call that met the close would be in doubt.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=20)
@@ -202,7 +202,7 @@ class Calls(Handle[C]):
         self, wait: Wait, ask: Callable[[Callable[[], float]], Plan[Reply]], field: str, is_keyed: bool = False
     ) -> Plan[Reply]:
         """Asks until the reply has something in `field`. A call with a key of the caller's is made only once."""
-        end = time.monotonic() + (math.inf if wait == "forever" else options.seconds(wait))
+        end = time.monotonic() + (math.inf if wait == "forever" else options._seconds(wait))
         while True:
             turn = min(end, time.monotonic() + (86_400 if is_keyed else _LONGEST_TRY))
             reply = yield from ask(_countdown(turn))

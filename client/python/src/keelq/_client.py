@@ -15,7 +15,7 @@ from ._calls import OPEN, Calls
 from ._plan import Plan, T
 from ._transaction import Transaction
 from ._worker import Flag, Job, Verdict, Worker
-from .options import Seconds, Work, seconds
+from .options import Seconds, Work, _seconds
 
 
 class Client(Calls["Client"]):
@@ -43,7 +43,7 @@ class Client(Calls["Client"]):
         txn, is_over, is_well = self.attach(self.begin(timeout)), threading.Event(), False
 
         def keep() -> None:
-            while not is_over.wait(seconds(timeout) / 3) and self._run(txn._prolong()):
+            while not is_over.wait(_seconds(timeout) / 3) and self._run(txn._prolong()):
                 pass
 
         threading.Thread(target=keep, daemon=True).start()
@@ -119,7 +119,7 @@ class AsyncClient(Calls["AsyncClient"]):
         txn, is_well = self.attach(await self.begin(timeout)), False
 
         async def keep() -> None:
-            while await asyncio.sleep(seconds(timeout) / 3, True) and await self._run(txn._prolong()):
+            while await asyncio.sleep(_seconds(timeout) / 3, True) and await self._run(txn._prolong()):
                 pass
 
         keeper, outside = asyncio.create_task(keep()), OPEN.set((*OPEN.get(), txn))

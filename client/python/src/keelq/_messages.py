@@ -45,7 +45,7 @@ class Delivery:
     exception: Reply | None = None
 
     @classmethod
-    def of(cls, reply: Reply) -> Self:
+    def _of(cls, reply: Reply) -> Self:
         """Fields that are newer than this client are left out."""
         known = {it.name: reply[it.name] for it in fields(cls) if it.name in reply}
         for name in known.keys() & {"enqueue_time", "held_until", "first_delivery_time"}:
@@ -59,7 +59,7 @@ class Dequeued(list[Delivery]):
     """The messages of one reply, and where to go on from."""
 
     def __init__(self, reply: Reply) -> None:
-        super().__init__(map(Delivery.of, reply["messages"]))
+        super().__init__(map(Delivery._of, reply["messages"]))
         self.cursor: str | None = reply.get("cursor")
         self.end_of_group: bool = reply.get("end_of_group", False)
 

@@ -10,7 +10,7 @@ from .options import Reply, Seconds
 
 
 class Transaction(Handle[C]):
-    """Made by `client.transaction()`, which keeps it alive and ends it, or by `client.begin()`, which does not."""
+    """Made by `client.transaction()`, which keeps it alive and ends it, or by `client.attach()`, which does not."""
 
     def __init__(self, client: C, id: str) -> None:
         self._client, self.id = client, id
@@ -21,7 +21,7 @@ class Transaction(Handle[C]):
 
     @operation
     def info(self) -> Plan[Reply]:
-        """Whether it is open, or how it ended. This settles a commit whose outcome is unknown."""
+        """Whether it is open, or how it ended. If a commit is in doubt and this says open, a rollback settles it."""
         return self._client._transport.send(Request("GET", self._path))
 
     @operation

@@ -125,7 +125,7 @@ class Transport:
             reply: Reply = result.json()
             if result.is_success and isinstance(reply, dict):
                 return reply
-            refusal = Refused.of(reply)
+            refusal = Refused._of(reply)
         except (ValueError, KeyError, TypeError):
             is_vague = result.is_success or result.is_server_error
             return _Miss(

@@ -10,8 +10,19 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ._messages import Delivery, receipts
-from .errors import DequeueDisabled, Error, OutcomeUnknown, Overloaded, ReceiptStale, Refused, Unreachable
-from .options import Dequeue, Seconds, Work, seconds
+from .errors import (
+    DequeueDisabled,
+    DiskFull,
+    EnqueueDisabled,
+    Error,
+    OutcomeUnknown,
+    Overloaded,
+    ReceiptStale,
+    Refused,
+    TableFull,
+    Unreachable,
+)
+from .options import Dequeue, Seconds, Work, _seconds
 
 if TYPE_CHECKING:
     from ._client import AsyncClient
@@ -22,6 +33,7 @@ _BACKOFF = (0.1, 2.0)
 _POLL = 1.0
 #: A queue's own lease may be too short to extend in time: an SQS queue's can be 0.
 _SHORTEST_LEASE = 1.0
+_NO_ROOM_PAUSE = 1.0
 #: How long a stopping worker tries to give back what it may have taken. That comes back by itself, too.
 _FAREWELL = 5.0
 
@@ -130,7 +142,7 @@ class Worker:
             self._given["lease"] = max((await self._queue.info())["lease"], _SHORTEST_LEASE)
         request: Dequeue = {"wait": _POLL, **self._given}  # type: ignore[typeddict-item]
         doubt, self._doubt, room = self._doubt, None, self._concurrency - len(self._running)
-        asked, lease = time.monotonic(), seconds(self._given["lease"])
+        asked, lease = time.monotonic(), _seconds(self._given["lease"])
         if doubt:
             request["repeat"], room, asked = doubt
         try:
@@ -154,7 +166,7 @@ class Worker:
 
     async def _keep(self) -> None:
         while True:
-            await asyncio.sleep(seconds(self._given.get("lease", _SHORTEST_LEASE)) / 3)
+            await asyncio.sleep(_seconds(self._given.get("lease", _SHORTEST_LEASE)) / 3)
             await self._extend(list(self._running.values()))
 
     async def _extend(self, jobs: list[Job]) -> None:
@@ -167,7 +179,7 @@ class Worker:
             _log.warning("cannot extend the leases: %s", error)
             return
         for job in jobs:
-            job._deadline = sent if job.receipt in stale else sent + seconds(lease)
+            job._deadline = sent if job.receipt in stale else sent + _seconds(lease)
 
     async def _handle(self, job: Job) -> None:
         try:
@@ -201,6 +213,11 @@ class Worker:
                     await self._client.commit(job, messages)
                 except ReceiptStale:
                     return receipts(job)
+                except (EnqueueDisabled, TableFull, DiskFull, Overloaded) as error:
+                    _log.warning("message %s cannot be passed on for now: %s", job.id, error)
+                    # Held meanwhile, so that the worker does not run through the whole queue in vain.
+                    await asyncio.sleep(_NO_ROOM_PAUSE)
+                    return await self._client.nack(job, action="release")
                 except (Refused, TypeError, ValueError) as error:
                     _log.warning("message %s could not be passed on: %s", job.id, error)
                     return await self._fail(job, f"it could not be passed on: {error}")

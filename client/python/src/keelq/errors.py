@@ -47,7 +47,7 @@ class Refused(Error):
         return f"{self.detail} ({self.code})"
 
     @staticmethod
-    def of(problem: Mapping[str, Any]) -> "Refused":
+    def _of(problem: Mapping[str, Any]) -> "Refused":
         """The exception for a problem document."""
         return Refused._by_code.get(problem["code"], Refused)(problem)
 

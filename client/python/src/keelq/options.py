@@ -173,5 +173,5 @@ class Work(TypedDict, total=False):
     lease: Seconds
 
 
-def seconds(duration: Seconds) -> float:
+def _seconds(duration: Seconds) -> float:
     return duration.total_seconds() if isinstance(duration, timedelta) else duration
