@@ -4,7 +4,9 @@ use std::fs;
 use std::path::Path;
 
 use keelq_engine::Fault;
-use rocksdb::{BlockBasedOptions, Cache, DB, DBCompressionType, DBRecoveryMode, ErrorKind, LogLevel, Options};
+use rocksdb::{
+    BlockBasedIndexType, BlockBasedOptions, Cache, DB, DBCompressionType, DBRecoveryMode, ErrorKind, LogLevel, Options,
+};
 
 const MIB: usize = 1 << 20;
 
@@ -33,7 +35,13 @@ pub fn open_checkpoint(path: &Path) -> Result<DB, Fault> {
 }
 
 fn state_options(create: bool) -> Options {
-    let mut options = shared(create, 64 * MIB, |table| table.set_bloom_filter(10.0, false));
+    let mut options = shared(create, 64 * MIB, |table| {
+        table.set_bloom_filter(10.0, false);
+        // Whole, a large file's filter outgrows a shard of the cache, and is then read again for every key.
+        table.set_partition_filters(true);
+        table.set_index_type(BlockBasedIndexType::TwoLevelIndexSearch);
+        table.set_pin_top_level_index_and_filter(true);
+    });
     options.set_write_buffer_size(32 * MIB);
     options.set_memtable_whole_key_filtering(true);
     options.set_memtable_prefix_bloom_ratio(0.02);

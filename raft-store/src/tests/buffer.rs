@@ -90,3 +90,20 @@ fn a_row_that_is_soon_deleted_never_reaches_rocksdb() {
     store.delete(Key::from_slice(b"a"));
     assert_eq!(store.buffered_bytes(), 0);
 }
+
+#[test]
+fn a_key_in_a_large_file_is_found_without_reading_that_files_whole_filter() {
+    const KEYS: u32 = 1_200_000;
+    let dir = TempDir::new().unwrap();
+    let (db, mut batch) = (crate::rocks::open_state(dir.path(), true).unwrap(), rocksdb::WriteBatch::default());
+    (0..KEYS).for_each(|number| batch.put(number.to_be_bytes(), []));
+    db.write_without_wal(batch).unwrap();
+    db.compact_range(None::<&[u8]>, None::<&[u8]>);
+
+    set_perf_stats(PerfStatsLevel::EnableCount);
+    let mut perf = PerfContext::default();
+    perf.reset();
+    assert!((0..100u32).all(|number| db.get(number.to_be_bytes()).unwrap().is_some()));
+    let read = perf.metric(PerfMetric::BlockReadByte);
+    assert!((1..100_000).contains(&read), "{read} bytes were read");
+}
