@@ -8,7 +8,6 @@ use anyhow::{Result, bail};
 use keelq_client::api::Consumer;
 use keelq_node::{CancellationToken, Options, Tls};
 use rustix::process::{Resource, getrlimit, setrlimit};
-
 use tracing_subscriber::EnvFilter;
 
 use crate::process::termination;
@@ -87,6 +86,7 @@ pub fn run(args: Args, tls_ca: Option<PathBuf>) -> Result<()> {
     // Each blocked dequeuer is a connection, and the usual soft limit is 1,024.
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, rustix::process::Rlimit { current: limit.maximum, ..limit }).ok();
+    return_large_blocks();
     let (shutdown, signals) =
         (CancellationToken::new(), tokio::runtime::Builder::new_current_thread().enable_io().build()?);
     let (asked, trigger) = (signals.block_on(async { termination() })?, shutdown.clone());
@@ -95,6 +95,15 @@ pub fn run(args: Args, tls_ca: Option<PathBuf>) -> Result<()> {
         trigger.cancel();
     });
     Ok(keelq_node::run(&options, &shutdown)?)
+}
+
+/// RocksDB allocates through glibc, which would keep its freed memtables among small blocks that live on.
+fn return_large_blocks() {
+    #[cfg(target_env = "gnu")]
+    for (option, bytes) in [(libc::M_MMAP_THRESHOLD, 1 << 20), (libc::M_TRIM_THRESHOLD, 4 << 20)] {
+        // SAFETY: it takes no pointer, and no other thread has been started.
+        unsafe { libc::mallopt(option, bytes) };
+    }
 }
 
 impl Args {

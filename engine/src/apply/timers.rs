@@ -12,7 +12,7 @@ use crate::view::View;
 use crate::{Fault, Outcome};
 
 /// Rows that a tick may write for each clock, so that none starves another, or the calls between ticks.
-const SLICE_WRITES: usize = 4_000;
+const SLICE_WRITES: usize = 1_000;
 /// How long a new leader keeps holds from lapsing, since their holders could not reach it.
 const GRACE: Span = Span::seconds(3);
 
