@@ -37,8 +37,8 @@ pub struct Identity {
     pub node: NodeId,
     /// Absent until the node has formed a cluster or been invited to one.
     pub cluster: Option<Uuid>,
-    /// It has been a voter, so if the cluster does not list it, it was removed.
-    pub was_voter: bool,
+    /// The cluster has listed it, so if it no longer does, the node was removed.
+    pub was_member: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -103,7 +103,7 @@ impl DataDir {
         let identity = match identity {
             Some(identity) => identity,
             None => {
-                let identity = Identity { node: rand::random(), cluster: None, was_voter: false };
+                let identity = Identity { node: rand::random(), cluster: None, was_member: false };
                 self.save_identity(&identity)?;
                 identity
             }

@@ -122,7 +122,7 @@ async fn found_cluster(machine: Machine, work: &DataDir, target: &DataDir) -> Re
     log.purge(last)?;
     let state = dir::state(target.root(), 0);
     fs::rename(dir::state(work.root(), 0), &state).and_then(|()| sealed::sync_parent(&state))?;
-    target.save_identity(&Identity { node, cluster: Some(cluster), was_voter: true })?;
+    target.save_identity(&Identity { node, cluster: Some(cluster), was_member: true })?;
     Ok(cluster)
 }
 

@@ -23,8 +23,9 @@ pub async fn belong(node: &Node) -> Result<(), Error> {
     let mut complained = Instant::now();
     loop {
         let roles = node.roles();
-        if roles.committed_membership_config.voter_ids().any(|id| id == node.id) {
-            node.amend_identity(|identity| identity.was_voter = true)?;
+        // Only a learner's listing can be undone by the next leader. A voter is a founder, or a committed learner.
+        if roles.membership_config.voter_ids().any(|id| id == node.id) {
+            note_membership(node)?;
         }
         let has_leader = node.leadership.borrow().leader(node).is_some();
         if has_leader && roles.membership_config.get_node(&node.id) == Some(&node.member()) {
@@ -33,7 +34,7 @@ pub async fn belong(node: &Node) -> Result<(), Error> {
             continue;
         }
         match seek(node).await? {
-            Admission::Listed => {}
+            Admission::Listed => note_membership(node)?,
             Admission::Removed => {
                 tracing::warn!("this node has been removed from the cluster; to join again, empty its data directory");
                 return Ok(());
@@ -47,6 +48,14 @@ pub async fn belong(node: &Node) -> Result<(), Error> {
         }
         sleep(POLL).await;
     }
+}
+
+fn note_membership(node: &Node) -> Result<(), Error> {
+    if !node.identity.lock().was_member {
+        node.amend_identity(|identity| identity.was_member = true)?;
+        tracing::info!("this node has joined the cluster");
+    }
+    Ok(())
 }
 
 /// Looks for a leader and asks it for a place, or forms a cluster if there is none.
@@ -82,7 +91,7 @@ async fn seek(node: &Node) -> Result<Admission, Error> {
 }
 
 async fn join(node: &Node, leader: NodeId, at: &Member) -> Admission {
-    let join = Join { id: node.id, member: node.member(), was_voter: node.identity.lock().was_voter };
+    let join = Join { id: node.id, member: node.member(), was_member: node.identity.lock().was_member };
     if leader == node.id {
         return admit(node, join).await;
     }

@@ -29,7 +29,7 @@ pub async fn admit(node: &Node, join: Join) -> Admission {
     list(node, &reign, join).await.unwrap_or_else(|problem| Admission::Later(problem.detail))
 }
 
-async fn list(node: &Node, reign: &Reign, Join { id, member, was_voter }: Join) -> Result<Admission, Problem> {
+async fn list(node: &Node, reign: &Reign, Join { id, member, was_member }: Join) -> Result<Admission, Problem> {
     reign.barrier.pass().await?;
     let roles = node.roles();
     let (members, name) = (&roles.membership_config, member.name.clone());
@@ -40,10 +40,10 @@ async fn list(node: &Node, reign: &Reign, Join { id, member, was_voter }: Join) 
             return Ok(Admission::Never(format!("another member is named {name}; choose another --name")));
         }
         Some(_) => Change::SetNodes([(id, member)].into()),
-        None if was_voter && roles.committed_membership_config.get_node(&id).is_none() => {
+        None if was_member && roles.committed_membership_config.get_node(&id).is_none() => {
             return Ok(Admission::Removed);
         }
-        None if was_voter => return Ok(Admission::Later("this node is being removed".into())),
+        None if was_member => return Ok(Admission::Later("this node is being removed".into())),
         None if stands_alone(node).await => {
             let leader = &node.options.name;
             return Ok(Admission::Never(format!("{leader} is a cluster of one; list the new node in its --peers")));

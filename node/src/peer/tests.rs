@@ -35,7 +35,7 @@ fn frames() -> Vec<(&'static str, bytes::Bytes)> {
     let hello =
         Hello { cluster: Some(Uuid::from_u128(5)), from: Some((7, "a".into())), to: Some(8), purpose: Purpose::Status };
     let purposes = vec![
-        Purpose::Join(Join { id: 8, member: member.clone(), was_voter: true }),
+        Purpose::Join(Join { id: 8, member: member.clone(), was_member: true }),
         Purpose::Append,
         Purpose::Vote { canvass: VoteRequest::new(vote, Some(id(3))).into(), is_pre_vote: true },
         Purpose::Snapshot { vote: vote.into(), last: Some(id(3).into()), membership },

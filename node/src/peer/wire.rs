@@ -85,7 +85,7 @@ pub struct Status {
 pub struct Join {
     pub id: NodeId,
     pub member: Member,
-    pub was_voter: bool,
+    pub was_member: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -77,8 +77,10 @@ pub async fn is_ready(node: &Node) -> Result<(), Problem> {
         }
     }
     let members = node.roles().committed_membership_config;
+    // Until its disk says that it was a member, a node that is killed and removed would come back as a new one.
+    let is_listed = members.get_node(&node.id) == Some(&node.member()) && node.identity.lock().was_member;
     match &members.get_joint_config()[..] {
-        [voters] if voters.contains(&node.id) && members.get_node(&node.id) == Some(&node.member()) => Ok(()),
+        [voters] if is_listed && voters.contains(&node.id) => Ok(()),
         _ => Err(unready("it is not a voter yet, or the members are changing")),
     }
 }

@@ -1,10 +1,11 @@
 //! The cluster looks after its own list of members.
 
-use keelq_chaos::cluster::Cluster;
+use keelq_chaos::cluster::{Cluster, built};
 use keelq_chaos::eventually;
 use keelq_chaos::pipeline::Pipeline;
 use keelq_client::api::Role;
 use keelq_client::{Client, Code, Message};
+use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::*;
@@ -125,4 +126,30 @@ async fn a_removal_that_would_lose_the_quorum_is_refused() {
     cluster.start_node(dead).unwrap();
     assert!(cluster.exit_of(dead).await.unwrap().success());
     jobs.enqueue(Message::text("job")).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_founder_that_was_ready_for_only_an_instant_stays_removed() {
+    let mut cluster = Cluster::plan(3, built("keelq").unwrap()).await.unwrap();
+    (0..3).for_each(|index| cluster.start_node(index).unwrap());
+    cluster.until_ready(2).await.unwrap();
+    cluster.kill(&[2]).await.unwrap();
+    let client = cluster.client().unwrap();
+    client.remove_member("n3").await.unwrap();
+    cluster.start_node(2).unwrap();
+    assert!(cluster.exit_of(2).await.unwrap().success());
+    until_voters(&client, &["n1", "n2"]).await;
+}
+
+#[tokio::test]
+async fn a_learner_that_is_removed_ends_and_does_not_join_again() {
+    let (mut cluster, client, _) = with_jobs(3).await;
+    let learner = cluster.add_node().await.unwrap();
+    cluster.start_node(learner).unwrap();
+    until_logged(&cluster, learner, "has joined").await;
+    cluster.signal(learner, Signal::STOP).unwrap();
+    client.remove_member(&cluster.nodes[learner].name).await.unwrap();
+    cluster.signal(learner, Signal::CONT).unwrap();
+    assert!(cluster.exit_of(learner).await.unwrap().success());
+    until_voters(&client, &["n1", "n2", "n3"]).await;
 }
