@@ -48,3 +48,6 @@ pub const REPEAT_HEADER: &str = "keelq-repeat";
 
 /// The reply header that holds the leader's URL.
 pub const LEADER_HEADER: &str = "keelq-leader";
+
+/// The reply header that holds every member's URL, with commas between them.
+pub const MEMBERS_HEADER: &str = "keelq-members";

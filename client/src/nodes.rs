@@ -30,6 +30,10 @@ impl Node {
         self.url.starts_with("https:")
     }
 
+    fn is_at(&self, url: &str) -> bool {
+        self.url == url.trim().trim_end_matches('/')
+    }
+
     pub fn heard(&self) {
         self.health.lock().heard = Some(Instant::now());
     }
@@ -43,8 +47,11 @@ impl Node {
     }
 }
 
-/// The nodes that were given, and those that replies have named as leaders. The first is the one to try.
-pub struct Nodes(Mutex<Vec<Arc<Node>>>);
+/// The nodes that were given, and the members that the last reply named. The first is the one to try.
+pub struct Nodes {
+    given: Vec<Arc<Node>>,
+    known: Mutex<Vec<Arc<Node>>>,
+}
 
 impl Nodes {
     pub fn new(urls: impl IntoIterator<Item = impl AsRef<str>>, needs_tls: bool) -> Result<Self> {
@@ -56,36 +63,44 @@ impl Nodes {
         if nodes.is_empty() {
             return Err(Error::Invalid("give the URL of at least one node".into()));
         }
-        Ok(Nodes(Mutex::new(nodes)))
+        Ok(Nodes { given: nodes.clone(), known: Mutex::new(nodes) })
     }
 
     pub fn current(&self) -> Arc<Node> {
-        self.0.lock()[0].clone()
+        self.known.lock()[0].clone()
     }
 
     pub fn all(&self) -> Vec<Arc<Node>> {
-        self.0.lock().clone()
+        self.known.lock().clone()
     }
 
     /// Sends a node to the back, unless another call already has.
     pub fn failed(&self, node: &Arc<Node>) {
         node.health.lock().failed = Some(Instant::now());
-        let mut nodes = self.0.lock();
+        let mut nodes = self.known.lock();
         if Arc::ptr_eq(&nodes[0], node) {
             nodes.rotate_left(1);
         }
     }
 
+    /// Adds the members that are new, at the back, and forgets those that have left.
+    pub fn learn(&self, members: &str) {
+        let (mut nodes, urls) = (self.known.lock(), members.split(','));
+        let is_given = |node: &Arc<Node>| self.given.iter().any(|given| Arc::ptr_eq(given, node));
+        nodes.retain(|node| is_given(node) || urls.clone().any(|url| node.is_at(url)));
+        for url in urls {
+            if !nodes.iter().any(|node| node.is_at(url)) {
+                // A token that was sent over TLS is never sent without.
+                let is_alike = |new: &Arc<Node>| self.given.iter().all(|given| given.has_tls() == new.has_tls());
+                nodes.extend(node(url, "http").ok().filter(|new| new.is_at(url)).filter(is_alike));
+            }
+        }
+    }
+
     /// Brings the leader to the front, which saves each call a hop.
     pub fn follow(&self, url: &str) {
-        let mut nodes = self.0.lock();
-        let index = nodes.iter().position(|node| node.url == url).or_else(|| {
-            // A token that was sent over TLS is never sent without.
-            let is_alike = |new: &Arc<Node>| new.url == url && nodes.iter().all(|old| old.has_tls() == new.has_tls());
-            let new = node(url, "http").ok().filter(is_alike)?;
-            nodes.push(new);
-            Some(nodes.len() - 1)
-        });
+        let mut nodes = self.known.lock();
+        let index = nodes.iter().position(|node| node.is_at(url));
         let is_shunned = |index: usize| nodes[index].health.lock().failed.is_some_and(|at| at.elapsed() < SHUNNED);
         if let Some(index) = index.filter(|&index| index > 0 && !is_shunned(index)) {
             nodes[..=index].rotate_right(1);
@@ -104,5 +119,32 @@ fn node(url: &str, scheme: &str) -> Result<Arc<Node>> {
             Ok(Arc::new(Node { url, probing: Default::default(), health: Mutex::default() }))
         }
         _ => Err(Error::Invalid(format!("{given:?} is not a node's URL, such as http://127.0.0.1:7420"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn urls(nodes: &Nodes) -> Vec<String> {
+        nodes.all().iter().map(|node| node.url.clone()).collect()
+    }
+
+    #[test]
+    fn members_come_and_go_and_what_was_given_stays() {
+        let nodes = Nodes::new(["balancer"], false).unwrap();
+        nodes.learn("http://a,http://b/,nonsense,");
+        nodes.follow("http://b/");
+        assert_eq!(urls(&nodes), ["http://b", "http://balancer", "http://a"]);
+        nodes.learn("http://a, http://c");
+        assert_eq!(urls(&nodes), ["http://balancer", "http://a", "http://c"]);
+    }
+
+    #[test]
+    fn a_client_with_tls_learns_no_plain_url() {
+        let nodes = Nodes::new(["https://a"], false).unwrap();
+        nodes.learn("http://b,https://c");
+        nodes.follow("http://b");
+        assert_eq!(urls(&nodes), ["https://a", "https://c"]);
     }
 }

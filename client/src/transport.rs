@@ -11,7 +11,7 @@ use hyper::header::{AUTHORIZATION, HeaderValue};
 use hyper::{Method, Response};
 use hyper_util::client::legacy;
 
-use keelq_api::{Code, IDEMPOTENCY_KEY_HEADER, LEADER_HEADER, Problem, REPEAT_HEADER, Uuid, limits};
+use keelq_api::{Code, IDEMPOTENCY_KEY_HEADER, LEADER_HEADER, MEMBERS_HEADER, Problem, REPEAT_HEADER, Uuid, limits};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -175,7 +175,9 @@ impl Transport {
             if error.is_connect() { Miss::NotApplied(Error::Unreachable(cause)) } else { Miss::Unknown(cause) }
         })?;
         node.heard();
-        if let Some(leader) = response.headers().get(LEADER_HEADER).and_then(|url| url.to_str().ok()) {
+        let header = |name| response.headers().get(name).and_then(|urls| urls.to_str().ok());
+        if let Some((members, leader)) = header(MEMBERS_HEADER).zip(header(LEADER_HEADER)) {
+            self.nodes.learn(members);
             self.nodes.follow(leader);
         }
         let status = response.status();

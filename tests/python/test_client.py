@@ -126,6 +126,16 @@ def test_async_calls_and_a_cancelled_one_in_a_transaction(shared, name):
     asyncio.run(main())
 
 
+def test_a_client_that_was_given_only_the_leader_outlives_it(cluster):
+    leader = cluster.roles()[0]
+    with keelq.Client(leader["url"]) as client:
+        jobs = client.queue("jobs")
+        jobs.create()
+        cluster.signal(leader)
+        jobs.enqueue("job")
+        assert drain(jobs) == ["job"]
+
+
 def test_giving_up_says_whether_the_outcome_is_unknown(cluster):
     cluster.client.queue("jobs").create()
     leader = cluster.roles()[0]

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::{MatchedPath, Request, State};
-use axum::http::{HeaderValue, header};
+use axum::http::{HeaderMap, HeaderValue, header};
 use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use bytes::Bytes;
 use keelq_api::decode::quote;
-use keelq_api::{Code, LEADER_HEADER};
+use keelq_api::{Code, LEADER_HEADER, MEMBERS_HEADER};
 
 use super::dispatch::{Dispatcher, Origin, dispatch};
 use super::extract::{JSON, Refusal};
@@ -18,6 +18,7 @@ use super::forward::Forwarded;
 use super::table::Table;
 use super::{console, guard, local, routes};
 use crate::leadership::Leadership;
+use crate::node::Node;
 use crate::sqs;
 
 pub fn router(dispatcher: Arc<Dispatcher>) -> Router {
@@ -40,7 +41,7 @@ pub fn router(dispatcher: Arc<Dispatcher>) -> Router {
         .with_state(dispatcher)
 }
 
-/// Turns browsers away that must be, counts the call, and names the leader in its reply.
+/// Turns browsers away that must be, counts the call, and names the leader and the members in its reply.
 async fn receive(State(dispatcher): State<Arc<Dispatcher>>, request: Request, next: Next) -> Response {
     let (node, method) = (&dispatcher.node, request.method().clone());
     let (path, is_client) =
@@ -55,13 +56,22 @@ async fn receive(State(dispatcher): State<Arc<Dispatcher>>, request: Request, ne
         let route = path.map_or("other".into(), |path| format!("{method} {}", path.as_str()));
         node.local.metrics.count_call(route, code.map_or("ok", Code::as_str));
     }
-    let url = match &*node.leadership.borrow() {
-        Leadership::Unknown => None,
-        Leadership::Following(_, leader) => HeaderValue::from_str(&leader.url).ok(),
-        Leadership::Leading(_) => HeaderValue::from_str(&node.options.advertise).ok(),
-    };
-    url.map(|url| response.headers_mut().insert(LEADER_HEADER, url));
+    name_nodes(node, response.headers_mut());
     response
+}
+
+/// A node with no leader names no members either: it may have been removed long ago.
+fn name_nodes(node: &Node, headers: &mut HeaderMap) {
+    let leader = match &*node.leadership.borrow() {
+        Leadership::Unknown => return,
+        Leadership::Following(_, leader) => leader.url.clone(),
+        Leadership::Leading(_) => node.options.advertise.clone(),
+    };
+    let roles = node.roles();
+    let members = Vec::from_iter(roles.membership_config.nodes().map(|(_, member)| &*member.url)).join(",");
+    for (name, urls) in [(LEADER_HEADER, leader), (MEMBERS_HEADER, members)] {
+        HeaderValue::try_from(urls).map(|urls| headers.insert(name, urls)).ok();
+    }
 }
 
 async fn no_route(request: Request) -> Refusal {

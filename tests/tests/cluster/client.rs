@@ -78,10 +78,15 @@ async fn staging_a_subscriber_change_is_refused_and_commits_nothing() {
 #[tokio::test]
 async fn a_client_that_was_given_one_node_outlives_it() {
     let (mut cluster, ..) = with_jobs(3).await;
-    let (_, follower) = roles(&cluster).await;
-    let client = Client::connect([cluster.nodes[follower].url()]).await.unwrap();
-    cluster.kill(&[follower]).await.unwrap();
-    client.queue("jobs").enqueue(Message::text("job")).await.unwrap();
+    let (leader, follower) = roles(&cluster).await;
+    for only in [leader, follower] {
+        let jobs = Client::connect([cluster.nodes[only].url()]).await.unwrap().queue("jobs");
+        jobs.enqueue(Message::text("before")).await.unwrap();
+        cluster.kill(&[only]).await.unwrap();
+        jobs.enqueue(Message::text("after")).await.unwrap();
+        assert_eq!(drain(&jobs).await, ["before", "after"]);
+        cluster.start_all().await.unwrap();
+    }
 }
 
 #[tokio::test]
@@ -111,11 +116,10 @@ async fn calls_that_travel_together_get_their_own_answers() {
 #[tokio::test]
 async fn a_call_that_was_given_up_in_company_can_be_repeated_alone() {
     let (mut cluster, _, jobs) = with_jobs(3).await;
-    let leader = cluster.leader().await.unwrap();
-    let hasty = Client::new([cluster.nodes[leader].url()], ClientOptions::default().patience(NO_WAIT)).unwrap();
     // First the leader's entry arrives but its answer does not, and then the leader takes nothing in.
     for (texts, arrives) in [(["a", "b"], true), (["c", "d"], false)] {
-        hasty.transfer_leader(Some(&cluster.nodes[leader].name)).await.unwrap();
+        let leader = cluster.leader().await.unwrap();
+        let hasty = Client::new([cluster.nodes[leader].url()], ClientOptions::default().patience(NO_WAIT)).unwrap();
         match arrives {
             true => cluster.nodes.iter().for_each(|node| cluster.network.cut(node.ip, cluster.nodes[leader].ip)),
             false => cluster.signal(leader, Signal::STOP).unwrap(),

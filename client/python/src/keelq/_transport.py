@@ -58,7 +58,9 @@ class _Miss:
 
 class Transport:
     def __init__(self, urls: Iterable[str], token: str | None, patience: float, needs_tls: bool) -> None:
-        self._urls = [_node_url(url, needs_tls) for url in urls]
+        self._given = [_node_url(url, needs_tls) for url in urls]
+        #: Those, and the members that the last reply named. The first is the one to try.
+        self._urls = self._given
         if not self._urls:
             raise ValueError("give the URL of at least one node")
         if not 0 <= patience <= REPEATS:
@@ -119,8 +121,8 @@ class Transport:
         if isinstance(result, httpx.RequestError):
             was_sent = not isinstance(result, httpx.ConnectError | httpx.ConnectTimeout)
             return _Miss(Unreachable(f"{url}: {str(result) or type(result).__name__}"), may_be_applied=was_sent)
-        if "Keelq-Leader" in result.headers:
-            self._follow(result.headers["Keelq-Leader"])
+        if "Keelq-Leader" in result.headers and "Keelq-Members" in result.headers:
+            self._follow(result.headers["Keelq-Leader"], result.headers["Keelq-Members"])
         try:
             reply: Reply = result.json()
             if result.is_success and isinstance(reply, dict):
@@ -143,22 +145,32 @@ class Transport:
             if self._urls[0] == url:
                 self._urls = [*self._urls[1:], url]
 
-    def _follow(self, leader: str) -> None:
+    def _follow(self, leader: str, members: str) -> None:
+        """Adds the members that are new, forgets those that have left, and brings the leader to the front."""
+        leader, *named = (url.strip().rstrip("/") for url in (leader, *members.split(",")))
         with self._lock:
-            # A token that was sent over TLS is never sent without.
-            is_alike = leader in self._urls or all(url.split(":")[0] == leader.split(":")[0] for url in self._urls)
-            if is_alike and time.monotonic() - self._failed.get(leader, -_SHUNNED) >= _SHUNNED:
-                self._urls = [leader, *(url for url in self._urls if url != leader)]
+            urls = [url for url in self._urls if url in self._given or url in named]
+            urls += [url for url in dict.fromkeys(named) if url not in urls and self._is_alike(url)]
+            if leader in urls and time.monotonic() - self._failed.get(leader, -_SHUNNED) >= _SHUNNED:
+                urls.sort(key=lambda url: url != leader)
+            self._urls = urls
+
+    def _is_alike(self, url: str) -> bool:
+        """A token that was sent over TLS is never sent without."""
+        return _is_valid(url) and all(given.split(":")[0] == url.split(":")[0] for given in self._given)
+
+
+def _is_valid(url: str) -> bool:
+    try:
+        return bool(httpx.URL(url).host) and url.startswith(("http://", "https://"))
+    except httpx.InvalidURL:
+        return False
 
 
 def _node_url(given: str, needs_tls: bool) -> str:
     url = given.strip().rstrip("/")
     url = url if "://" in url else f"{'https' if needs_tls else 'http'}://{url}"
-    try:
-        is_valid = bool(httpx.URL(url).host) and url.startswith(("http://", "https://"))
-    except httpx.InvalidURL:
-        is_valid = False
-    if not is_valid:
+    if not _is_valid(url):
         raise ValueError(f"{given!r} is not a node's URL, such as http://127.0.0.1:7420")
     if needs_tls and not url.startswith("https:"):
         raise ValueError(f"a TLS authority is given, but {url} is not an https URL")
