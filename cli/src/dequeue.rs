@@ -138,9 +138,10 @@ async fn settle(client: &Client, seen: &[Delivery], unseen: &[Delivery]) -> Resu
     if !seen.is_empty() && !client.ack(seen).await.map_err(in_doubt)?.stale.is_empty() {
         note("a lease ran out before its message was written, so that message will be delivered again");
     }
-    if !unseen.is_empty() {
-        // If this fails, their leases lapse.
-        client.nack(unseen).action(NackAction::Release).await.ok();
+    if !unseen.is_empty()
+        && let Err(error) = client.nack(unseen).action(NackAction::Release).await
+    {
+        note(format_args!("what was not written comes back when its lease ends, as it cannot be released: {error}"));
     }
     Ok(())
 }

@@ -8,14 +8,20 @@ use rustix::net::sockopt;
 use rustix::process::{Resource, getrlimit};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
-/// How many connections a node takes calls on, and how many it opens to pass calls on.
-///
-/// Together they leave file descriptors for the stores, since a store that cannot open a file stops the node.
-pub fn rations() -> (usize, usize) {
+/// How many connections a node may have.
+pub struct Rations {
+    /// To take calls on.
+    pub incoming: usize,
+    /// To pass calls on to the leader.
+    pub forwarding: usize,
+}
+
+/// They leave file descriptors for the stores, since a store that cannot open a file stops the node.
+pub fn rations() -> Rations {
     const KEPT: u64 = 2_048;
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(u32::MAX.into());
     let third = (limit - KEPT.min(limit / 2)) as usize / 3;
-    (2 * third, third)
+    Rations { incoming: 2 * third, forwarding: third }
 }
 
 pub fn for_address(address: SocketAddr) -> io::Result<TcpSocket> {

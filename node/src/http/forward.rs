@@ -45,7 +45,7 @@ impl Forwarder {
     pub fn new(dialer: Dialer) -> Self {
         let mut builder = Client::builder(TokioExecutor::new());
         builder.pool_timer(TokioTimer::new()).pool_idle_timeout(Duration::from_secs(20));
-        Forwarder(builder.build(Connector { dialer, room: Arc::new(Semaphore::new(socket::rations().1)) }))
+        Forwarder(builder.build(Connector { dialer, room: Arc::new(Semaphore::new(socket::rations().forwarding)) }))
     }
 
     pub async fn send(

@@ -57,7 +57,7 @@ impl Door {
         let router = router::router(Arc::new(Dispatcher::new(node.clone())));
         let [for_clients, for_followers] =
             [Origin::Client, Origin::Follower].map(|origin| router.clone().layer(Extension(origin)).with_state(()));
-        let room = Arc::new(Semaphore::new(socket::rations().0));
+        let room = Arc::new(Semaphore::new(socket::rations().incoming));
         Door { node, connections: TaskTracker::new(), room, for_clients, for_followers }
     }
 
@@ -84,7 +84,7 @@ impl Door {
                 return (socket::accept(listener).await, seat);
             }
             if !std::mem::replace(&mut is_told, true) {
-                let most = socket::rations().0;
+                let most = socket::rations().incoming;
                 tracing::warn!("{most} connections are open, and new ones must wait; raise the limit on open files");
             }
         }

@@ -196,3 +196,24 @@ async fn answer(
     };
     pack.into_iter().for_each(|waiting| waiting.answer(Err(problem.clone())));
 }
+
+#[cfg(test)]
+mod tests {
+    use keelq_engine::Op;
+
+    use super::*;
+
+    #[test]
+    fn an_abandoned_command_takes_room_until_it_has_left_the_line() {
+        let (command, (line, mut waiting)) = (Command::own(Op::Inquire), mpsc::channel(WAITING_COMMANDS));
+        let sequencer = Sequencer { line, bytes: Arc::new(Semaphore::new(2 * codec::encode(&command).len())) };
+        let submit = || sequencer.submit(&command, Care::None).map_err(|problem| problem.code);
+        let (_awaited, abandoned) = (submit().unwrap(), submit().unwrap());
+        drop(abandoned);
+        assert_eq!(submit().err(), Some(Code::Overloaded));
+
+        let packed = pack(std::iter::empty(), &mut waiting);
+        assert_eq!(packed.len(), 1);
+        assert_eq!((submit().err(), submit().err()), (None, Some(Code::Overloaded)));
+    }
+}
