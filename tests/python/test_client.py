@@ -244,7 +244,7 @@ def test_the_manuals_worker_passes_10_000_jobs_on_exactly_once_through_two_kills
         worker.kill()
     assert cluster.counts("orders")["ready"] > 0
     with running(argv, env=env) as worker:
-        for left in (6_000, 3_000, 0):
+        for left in range(8_000, -1, -1_000):
             eventually(lambda left=left: sum(cluster.counts("orders").values()) <= left)
     assert worker.returncode == 0
     assert sorted(drain(invoices) + drain(invoices)) == sorted(f"invoice for {number}" for number in range(10_000))

@@ -1,5 +1,6 @@
 //! A cluster of `keelq serve` processes.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
@@ -305,6 +306,12 @@ impl Cluster {
     pub async fn call(&self, index: usize, route: &str, body: Value) -> Result<Answer> {
         let body = if body.is_null() { String::new() } else { body.to_string() };
         timeout(PATIENCE, http::call(&self.nodes[index].url(), route, None, body)).await?
+    }
+
+    /// How many have been won. A leader that was out of touch for a moment goes on in its term, and says so again.
+    pub fn elections(&self) -> usize {
+        let logs: String = (0..self.nodes.len()).map(|index| self.log(index)).collect();
+        BTreeSet::from_iter(logs.lines().filter_map(|line| Some(line.split_once("leading, in term ")?.1))).len()
     }
 
     /// All that a node has logged, in all its runs.

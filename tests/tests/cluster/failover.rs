@@ -198,8 +198,8 @@ async fn the_largest_payloads_back_to_back_cause_no_election() {
     let options = serde_json::from_value(json!({"storage": {"max_payload_bytes": 16 << 20}})).unwrap();
     let (large, payload) = (client.queue("large"), vec![0xab; 16 << 20]);
     large.create(options).await.unwrap();
-    let elections = || (0..3).map(|index| cluster.log(index).matches("leading, in term").count()).sum::<usize>();
-    let before = elections();
+    let before = cluster.elections();
+    assert!(before > 0);
     for _ in 0..3 {
         large.enqueue(Message::bytes(payload.clone())).await.unwrap();
     }
@@ -207,5 +207,5 @@ async fn the_largest_payloads_back_to_back_cause_no_election() {
         let taken = large.dequeue().max(3).await.unwrap().messages;
         assert!(taken.len() == 1 && *taken[0].bytes() == payload);
     }
-    assert_eq!(elections(), before);
+    assert_eq!(cluster.elections(), before);
 }

@@ -37,14 +37,21 @@ async fn the_manuals_worker_passes_10_000_jobs_on_exactly_once_through_two_kills
     orders.enqueue_all((0..JOBS).map(|number| Message::text(number.to_string()))).await.unwrap();
     let mut command = Command::new(built("examples/worker").unwrap());
     command.env("KEELQ_URL", cluster.urls().join(",")).kill_on_drop(true);
+    // In steps, so that only a stall runs out of patience, and a slow machine does not.
+    let until_passed_on = async |jobs: u64| {
+        for step in 1..=jobs / 500 {
+            until(&invoices, |counts| counts.ready >= step * 500).await;
+        }
+    };
 
     let mut worker = command.spawn().unwrap();
-    until(&invoices, |counts| counts.ready > 1_000).await;
+    until_passed_on(1_000).await;
     cluster.kill(&[cluster.leader().await.unwrap()]).await.unwrap();
-    until(&invoices, |counts| counts.ready > 4_000).await;
+    until_passed_on(4_000).await;
     worker.kill().await.unwrap();
     assert!(counts(&orders).await.ready > 0, "it was killed too late");
     let _second = command.spawn().unwrap();
+    until_passed_on(JOBS as u64).await;
     until(&orders, |counts| counts == Counts::default()).await;
 
     let passed_on = [drain(&invoices).await, drain(&invoices).await].concat();

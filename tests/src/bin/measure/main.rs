@@ -75,11 +75,10 @@ async fn main() -> Result<()> {
 }
 
 async fn sustained(cluster: &Cluster) -> Result<()> {
-    let elections = || (0..3).map(|index| cluster.log(index).matches("leading, in term").count()).sum::<usize>();
-    let (before, report) = (elections(), bench(cluster, "--workload bulk --duration 300").await?);
+    let (before, report) = (cluster.elections(), bench(cluster, "--workload bulk --duration 300").await?);
     let seconds: Vec<f64> = serde_json::from_value(report["by_second"].clone())?;
     let minutes = Vec::from_iter(seconds.chunks(60).map(|minute| (minute.iter().sum::<f64>() / 60.0) as u64));
-    println!("messages a second, by minute: {minutes:?}; elections: {}", elections() - before);
+    println!("messages a second, by minute: {minutes:?}; elections: {}", cluster.elections() - before);
     let half = minutes.iter().max().context("there is no minute")? / 2;
     let paced = bench(cluster, &format!("--workload bulk --duration 60 --rate {half}")).await?;
     println!("at {half} a second: enqueue p50 {} ms, p99 {} ms", paced["enqueue_p50_ms"], paced["enqueue_p99_ms"]);
