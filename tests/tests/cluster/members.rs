@@ -153,3 +153,16 @@ async fn a_learner_that_is_removed_ends_and_does_not_join_again() {
     assert!(cluster.exit_of(learner).await.unwrap().success());
     until_voters(&client, &["n1", "n2", "n3"]).await;
 }
+
+#[tokio::test]
+async fn a_verify_does_not_pass_while_a_member_gives_no_hash() {
+    let (mut cluster, client, _) = with_jobs(3).await;
+    let (_, silent) = roles(&cluster).await;
+    for signal in [Signal::STOP, Signal::KILL] {
+        cluster.signal(silent, signal).unwrap();
+        let verified = client.verify().await.unwrap();
+        assert!(!verified.consistent, "{verified:?}");
+        let member = &verified.members[silent];
+        assert!(member.hash.is_none() && member.error.is_some(), "{verified:?}");
+    }
+}
