@@ -9,8 +9,9 @@
 //! damaged-N/  what a node set aside before it rebuilt itself
 //! ```
 
-use std::fs::{self, File};
+use std::fs::{self, DirBuilder, File};
 use std::io;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use keelq_engine::Fault;
@@ -71,10 +72,12 @@ pub struct DataDir {
 }
 
 impl DataDir {
-    /// Takes a directory, and makes it if it is missing.
+    /// Takes a directory, and makes it if it is missing. One that is made is its owner's alone, for it holds payloads.
     pub fn lock(root: &Path) -> Result<Self, OpenError> {
         let unusable = |error| OpenError::Unusable(root.to_owned(), error);
-        fs::create_dir_all(root).and_then(|()| sealed::sync_parent(root)).map_err(unusable)?;
+        root.parent().map_or(Ok(()), fs::create_dir_all).map_err(unusable)?;
+        DirBuilder::new().recursive(true).mode(0o700).create(root).map_err(unusable)?;
+        sealed::sync_parent(root).map_err(unusable)?;
         let lock = File::create(root.join(LOCK)).map_err(unusable)?;
         match rustix::fs::flock(&lock, FlockOperation::NonBlockingLockExclusive) {
             Ok(()) => Ok(DataDir { root: root.to_owned(), _lock: lock }),

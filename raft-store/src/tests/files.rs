@@ -1,6 +1,7 @@
 //! What is noticed in a data directory and in an archive.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use futures_util::TryStreamExt;
@@ -131,4 +132,16 @@ async fn an_archive_is_refused_wherever_it_is_cut_off_or_changed() {
         changed[offset] ^= 1;
         assert!(archive::check(&changed[..]).await.is_err(), "changed at {offset}");
     }
+}
+
+#[test]
+fn a_directory_that_is_made_is_private_and_one_that_exists_keeps_its_mode() {
+    let parent = tempfile::tempdir().unwrap();
+    let root = parent.path().join("nodes/n1");
+    let mode = || fs::metadata(&root).unwrap().permissions().mode() & 0o777;
+    DataDir::lock(&root).unwrap();
+    assert_eq!(mode(), 0o700);
+    fs::set_permissions(&root, fs::Permissions::from_mode(0o750)).unwrap();
+    DataDir::lock(&root).unwrap();
+    assert_eq!(mode(), 0o750);
 }
