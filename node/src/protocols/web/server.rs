@@ -23,6 +23,9 @@ use crate::options::Options;
 const FOLLOWER_IDLE: Duration = Duration::from_secs(30);
 /// What a connection buffers, and so the most that a request's headers may take.
 const BUFFER_BYTES: usize = 128 << 10;
+/// What is read to tell a connection's protocol. It holds a usual request's headers, since hyper doubles its buffer of 8 KiB
+/// if it gets them in two reads, and a blocked call then keeps that buffer.
+const FIRST_READ_BYTES: usize = 1 << 10;
 
 /// A client's socket, or a follower's link.
 pub trait Connection: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
@@ -95,9 +98,9 @@ impl Server {
     async fn serve_client(self: Arc<Self>, stream: TcpStream, permit: OwnedSemaphorePermit) {
         let Ok(stream) = tls::accept(self.tls.as_ref(), stream).await else { return };
         // Reads that are larger than its buffer go past it.
-        let mut socket = BufReader::with_capacity(self.other.first_bytes.len(), stream);
+        let mut socket = BufReader::with_capacity(FIRST_READ_BYTES, stream);
         let Ok(Ok(first_bytes @ [_, ..])) = env::timeout(self.idle_timeout, socket.fill_buf()).await else { return };
-        if self.other.first_bytes.starts_with(first_bytes) {
+        if first_bytes.starts_with(self.other.first_bytes) || self.other.first_bytes.starts_with(first_bytes) {
             self.connections.track_future((self.other.serve)(socket)).await;
         } else {
             self.serve_http1(socket, permit, self.for_clients.clone(), self.idle_timeout);
